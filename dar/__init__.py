@@ -1,0 +1,54 @@
+"""Dynamic Attention Rebalancing (arXiv 2602.19497) for multi-reference image generators."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dar.config import Config
+from dar.errors import DARError
+from dar.layout import Layout, Span
+
+if TYPE_CHECKING:
+    from dar.models import load
+    from dar.patches import Handle, OmniGen2Processor, apply, register_host, remove
+    from dar.rule import rebalance
+    from dar.trace import Trace
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Config",
+    "DARError",
+    "Handle",
+    "Layout",
+    "OmniGen2Processor",
+    "Span",
+    "Trace",
+    "apply",
+    "load",
+    "rebalance",
+    "register_host",
+    "remove",
+]
+
+# Imported on first use, so that `import dar` and the evaluator never load torch.
+_LAZY = {
+    "Handle": "dar.patches",
+    "OmniGen2Processor": "dar.patches",
+    "Trace": "dar.trace",
+    "apply": "dar.patches",
+    "load": "dar.models",
+    "rebalance": "dar.rule",
+    "register_host": "dar.patches",
+    "remove": "dar.patches",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'dar' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_LAZY[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from dar.cli import main
+
+main()

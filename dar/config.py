@@ -1,0 +1,118 @@
+"""The options of the rule."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any
+
+from dar.errors import InputError
+
+SCOPES = ("per_reference", "joint")
+BACKENDS = ("auto", "triton", "torch", "reference")
+
+
+@dataclass(frozen=True)
+class Config:
+    """How DAR acts. The numeric defaults are the paper's.
+
+    Attributes:
+        gamma: Strength. Keys are multiplied by 1 + gamma or 1 - gamma; 0 leaves the model as it was.
+        tau_high: Keys whose normalised score is at least this are boosted.
+        tau_low: Keys whose normalised score is at most this are suppressed.
+        queries: How many target rows are sampled to score the keys.
+        scope: Normalise scores within each reference ("per_reference") or over all of them ("joint").
+        layers: Indices of the joint-attention layers to act in; None means all.
+        interval: Flow times to act at, ends included. 0 is pure noise and 1 the finished picture.
+        backend: "auto", "triton", "torch" or "reference".
+    """
+
+    gamma: float = 0.15
+    tau_high: float = 0.7
+    tau_low: float = 0.3
+    queries: int = 64
+    scope: str = "per_reference"
+    layers: tuple[int, ...] | None = None
+    interval: tuple[float, float] = (0.0, 1.0)
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        for name in ("gamma", "tau_high", "tau_low"):
+            object.__setattr__(self, name, _number(name, getattr(self, name)))
+        if not 0 <= self.gamma < 1:
+            raise InputError(f"gamma must be at least 0 and below 1, not {self.gamma}.")
+        if not 0 <= self.tau_low < self.tau_high <= 1:
+            raise InputError(
+                f"The thresholds need 0 <= tau_low < tau_high <= 1, not tau_low={self.tau_low} "
+                f"and tau_high={self.tau_high}."
+            )
+        if not _is_whole(self.queries) or self.queries < 1:
+            raise InputError(f"queries must be a whole number of at least 1, not {self.queries!r}.")
+        for name, choices in (("scope", SCOPES), ("backend", BACKENDS)):
+            if getattr(self, name) not in choices:
+                raise InputError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
+        object.__setattr__(self, "queries", operator.index(self.queries))
+        object.__setattr__(self, "layers", _layers(self.layers))
+        object.__setattr__(self, "interval", _interval(self.interval))
+
+
+def with_options(config: Config | None, options: dict[str, Any]) -> Config:
+    """`config`, or the defaults, with keyword options laid over it."""
+    if config is not None and not isinstance(config, Config):
+        raise InputError(f"config must be a dar.Config, not {config!r}. Give options by name, as in gamma=0.15.")
+    known = [field.name for field in fields(Config)]
+    if unknown := sorted(set(options) - set(known)):
+        raise InputError(f"Unknown DAR option {', '.join(unknown)}. The options are {', '.join(known)}.")
+    return replace(config or Config(), **options)
+
+
+def limits_time(config: Config) -> bool:
+    return config.interval != (0.0, 1.0)
+
+
+def acts_in(config: Config, layer: int | None) -> bool:
+    if config.layers is None:
+        return True
+    if layer is None:
+        raise InputError(f"The config limits DAR to layers {config.layers}, so the call needs layer=<index>.")
+    return layer in config.layers
+
+
+def acts_at(config: Config, time: float | None) -> bool:
+    if not limits_time(config):
+        return True
+    if time is None:
+        raise InputError(f"The config limits DAR to the interval {config.interval}, so the call needs time=<0 to 1>.")
+    if not -_TIME_SLACK <= time <= 1 + _TIME_SLACK:
+        raise InputError(f"Flow time runs from 0 (noise) to 1 (picture), but the call gave {time}.")
+    return config.interval[0] - _TIME_SLACK <= time <= config.interval[1] + _TIME_SLACK
+
+
+# Hosts hold time in float32, where 1 - 0.7 is not 0.3; without slack an end would not be included.
+_TIME_SLACK = 1e-6
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _number(name: str, value: object) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise InputError(f"{name} must be a number, not {value!r}.")
+    return float(value)
+
+
+def _layers(layers: Any) -> tuple[int, ...] | None:
+    if layers is None:
+        return None
+    indices = list(layers) if isinstance(layers, Iterable) else []
+    if not indices or not all(_is_whole(index) and index >= 0 for index in indices):
+        raise InputError(f"layers must list one or more indices from 0, or be None for all, not {layers!r}.")
+    return tuple(sorted({int(index) for index in indices}))
+
+
+def _interval(interval: Any) -> tuple[float, float]:
+    ends = [_number("interval", end) for end in interval] if isinstance(interval, Iterable) else []
+    if len(ends) != 2 or not 0 <= ends[0] <= ends[1] <= 1:
+        raise InputError(f"interval must be (start, stop) with 0 <= start <= stop <= 1, not {interval!r}.")
+    return ends[0], ends[1]

@@ -1,0 +1,45 @@
+"""Reading files that people saved, and writing files that a crash cannot leave half done."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+
+from dar.errors import InputError
+
+MEGABYTE = 1_000_000
+
+
+def read_text(path: Path, limit: int = MEGABYTE) -> str:
+    """A UTF-8, UTF-16 or UTF-32 file of at most `limit` bytes, without byte-order mark and with LF line ends."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
+    if len(data) > limit:
+        raise InputError(f"{path}: larger than the limit of {limit / MEGABYTE:g} MB.")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}: line {line} is not UTF-8. Save the file with the UTF-8 encoding.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """Readers see the old file or the whole new one, even if the process is killed."""
+    # Hidden and with its own suffix, so that no reader of the folder takes a leftover for a result.
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written ({error.strerror}).") from error

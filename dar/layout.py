@@ -1,0 +1,88 @@
+"""Where a host's tokens are in one attention call."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from dar.errors import InputError
+
+
+@dataclass(frozen=True)
+class Span:
+    """The token rows from `start` up to, but not including, `stop`.
+
+    Attributes:
+        image: Which input picture the tokens show, for a host that gives a picture several spans.
+            By default, the span's place in the layout.
+        grid: (rows, columns) of the tokens, which run row by row. A trace needs it to draw heat maps.
+    """
+
+    start: int
+    stop: int
+    image: int | None = None
+    grid: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "start", _whole(self.start))
+        object.__setattr__(self, "stop", _whole(self.stop))
+        if not 0 <= self.start < self.stop:
+            raise InputError(f"A span needs 0 <= start < stop, not ({self.start}, {self.stop}).")
+        if self.image is not None:
+            object.__setattr__(self, "image", _whole(self.image))
+            if self.image < 0:
+                raise InputError(f"Pictures are numbered from 0, not {self.image}.")
+        if self.grid is not None:
+            grid = tuple(_whole(side) for side in self.grid)
+            if len(grid) != 2 or grid[0] < 1 or grid[0] * grid[1] != self.tokens:
+                raise InputError(f"The grid {grid} does not hold the span's {self.tokens} tokens.")
+            object.__setattr__(self, "grid", grid)
+
+    @property
+    def tokens(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True, init=False)
+class Layout:
+    """One batch row: the query rows of the picture being made, and the key rows of each reference."""
+
+    target: Span
+    references: tuple[Span, ...]
+
+    def __init__(self, target: Span | tuple[int, int], references: Iterable[Span | tuple[int, int]] = ()) -> None:
+        object.__setattr__(self, "target", _span(target))
+        object.__setattr__(self, "references", tuple(_span(reference) for reference in references))
+        for index, first in enumerate(self.references):
+            for second in self.references[index + 1 :]:
+                if first.start < second.stop and second.start < first.stop:
+                    raise InputError(
+                        f"The reference spans ({first.start}, {first.stop}) and ({second.start}, {second.stop}) "
+                        "overlap. A key belongs to one reference at most."
+                    )
+
+
+def spans_from_grids(start: int, grids: Iterable[tuple[int, int]]) -> list[Span]:
+    """The spans of pictures whose tokens follow one another from row `start`."""
+    spans = []
+    for image, (rows, columns) in enumerate(grids):
+        spans.append(Span(start, start + rows * columns, image, (rows, columns)))
+        start += rows * columns
+    return spans
+
+
+def _span(value: Any) -> Span:
+    if isinstance(value, Span):
+        return value
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise InputError(f"A span is a (start, stop) pair or a dar.Span, not {value!r}.")
+    return Span(value[0], value[1])
+
+
+def _whole(value: Any) -> int:
+    if isinstance(value, int):  # Also a symbolic size under torch.compile, which operator.index would pin.
+        return value
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InputError(f"Token positions are whole numbers, not {value!r}.") from None
