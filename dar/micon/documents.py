@@ -1,0 +1,141 @@
+"""Reading the YAML and JSON files that people write, with errors that name the file and the field."""
+
+import difflib
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+import yaml
+
+from dar.errors import InputError
+from dar.files import MEGABYTE, read_text
+
+_MAX_DEPTH = 50
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class Document(pydantic.BaseModel):
+    """A map in a user's file. Keys may have any letter case, and a key with no value counts as left out."""
+
+    model_config = pydantic.ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _tidy_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        tidy = {"_".join(str(key).lower().replace("-", " ").split()): value for key, value in data.items()}
+        cls._check_keys(list(tidy))
+        return {key: value for key, value in tidy.items() if value is not None}
+
+    @classmethod
+    def _check_keys(cls, keys: list[str]) -> None:
+        """Unknown keys are accepted."""
+
+
+class Settings(Document):
+    """A map of optional settings, where a mistyped key would silently leave the default in force."""
+
+    @classmethod
+    def _check_keys(cls, keys: list[str]) -> None:
+        absent = [name for name in cls.model_fields if name not in keys]
+        for key in keys:
+            if key not in cls.model_fields and (meant := difflib.get_close_matches(key, absent, 1, cutoff=0.85)):
+                raise ValueError(f"unknown key `{key}`; did you mean `{meant[0]}`?")
+
+
+Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+
+def read_yaml(path: Path, model: type[Model]) -> Model:
+    text = read_text(path)
+    try:
+        _check_expanded_size(text, path)
+        data = yaml.load(text, _TextLoader)
+    except (yaml.YAMLError, ValueError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"{path}: not valid YAML: {_yaml_problem(error)}") from error
+    return validate({} if data is None else data, model, path)
+
+
+def read_json(path: Path, limit: int) -> Any:
+    text = read_text(path, limit)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON: {error}.") from error
+
+
+def validate(data: Any, model: type[Model], path: Path) -> Model:
+    try:
+        return model.model_validate(data)
+    except pydantic.ValidationError as error:
+        # Values stay out of the message and of the traceback: one may be a key that was pasted in the wrong place.
+        problems = [_field_problem(problem) for problem in error.errors()[:5]]
+        raise InputError(f"{path}: {'; '.join(problems)}") from None
+
+
+def _field_problem(problem: Any) -> str:
+    field = ".".join(str(part + 1 if isinstance(part, int) else part) for part in problem["loc"])
+    if problem["type"] == "missing":
+        return f"`{field}` is missing"
+    message = "should be a map of keys to values" if problem["type"] == "model_type" else problem["msg"]
+    return f"{f'`{field}`' if field else 'the file'}: {message.removeprefix('Value error, ')}"
+
+
+def _yaml_problem(error: Exception) -> str:
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return " ".join(str(error).split())
+    hint = ""
+    if "escape" in (error.problem or "") or "hex" in (error.problem or ""):
+        hint = " Put a Windows path in single quotes."
+    elif "cannot start any token" in (error.problem or "") or "tab" in (error.problem or ""):
+        hint = " Indent with spaces, not tabs."
+    elif "mapping values" in (error.problem or ""):
+        hint = " Put text that holds a colon in quotes."
+    return f"line {error.problem_mark.line + 1}: {error.problem}.{hint}"
+
+
+class _TextLoader(_SafeLoader):
+    """Leaves scalars as written, for YAML would read the id 0010 as 8 and the word `no` as false."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_TextLoader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+    for first, resolvers in _SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
+def _check_expanded_size(text: str, path: Path) -> None:
+    """Measures on the event stream, so that nothing is expanded and nothing recurses."""
+    size = 0
+    anchored: dict[str | None, int] = {}
+    open_collections: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _SafeLoader):
+        if isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = len(event.value) + 1
+            size += anchored[event.anchor]
+        elif isinstance(event, yaml.AliasEvent):
+            size += anchored.get(event.anchor, 0)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, size))
+            anchored[event.anchor] = MEGABYTE  # An alias to a collection from inside it never ends.
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = open_collections.pop()
+            anchored[anchor] = size - start
+        if size > MEGABYTE:
+            raise InputError(f"{path}: larger than the limit of 1 MB once its YAML aliases are expanded.")
+        if len(open_collections) > _MAX_DEPTH:
+            raise InputError(f"{path}: nested deeper than the limit of {_MAX_DEPTH} levels.")
