@@ -1,0 +1,143 @@
+"""OmniGen2's blocks. Attribute names are the checkpoint's tensor names."""
+
+from typing import Any
+
+import torch
+from diffusers.models.attention import AttentionModuleMixin
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dar.models.attention import attend
+from dar.models.omnigen2.rope import apply_rotary_emb
+
+_HEAD_NORM_EPS = 1e-5  # Fixed in the model, whatever the config's norm_eps is.
+
+
+class RMSNorm(nn.Module):
+    """Folds a modulation into its gain, which saves a pass over the tokens."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, tokens: Tensor, gain: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+        """residual + norm(tokens) * gain, with `gain` of shape (batch, 1, width)."""
+        weight = self.weight if gain is None else self.weight * gain
+        if residual is None and weight.numel() == self.weight.numel():
+            return F.rms_norm(tokens, self.weight.shape, weight.flatten(), self.eps)
+        normed = F.rms_norm(tokens, self.weight.shape, None, self.eps)
+        return normed * weight if residual is None else torch.addcmul(residual, normed, weight)
+
+
+class AttentionProcessor:
+    _attention_backend: Any = None
+    _parallel_config: Any = None
+
+    def __call__(
+        self,
+        attn: "Attention",
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: Any = None,
+        last_rows: int | None = None,
+    ) -> Tensor:
+        query = attn.norm_q(attn.to_q(hidden_states).unflatten(-1, (-1, attn.head_dim)))
+        key = attn.norm_k(attn.to_k(encoder_hidden_states).unflatten(-1, (-1, attn.head_dim)))
+        value = attn.to_v(encoder_hidden_states).unflatten(-1, (-1, attn.head_dim))
+        # Query first, then key, through this module's name: a patch finds them here as it does upstream.
+        query = apply_rotary_emb(query, image_rotary_emb)
+        key = apply_rotary_emb(key, image_rotary_emb)
+        if last_rows is not None:
+            query = query[:, -last_rows:]
+        attended = attend(
+            query.to(value.dtype), key.to(value.dtype), value, mask=attention_mask, backend=self._attention_backend
+        )
+        return attn.to_out[0](attended.flatten(2))
+
+
+class Attention(nn.Module, AttentionModuleMixin):
+    _supports_qkv_fusion = False
+
+    def __init__(self, width: int, heads: int, kv_heads: int) -> None:
+        super().__init__()
+        self.heads, self.head_dim = heads, width // heads
+        self.norm_q = RMSNorm(self.head_dim, _HEAD_NORM_EPS)
+        self.norm_k = RMSNorm(self.head_dim, _HEAD_NORM_EPS)
+        self.to_q = nn.Linear(width, width, bias=False)
+        self.to_k = nn.Linear(width, kv_heads * self.head_dim, bias=False)
+        self.to_v = nn.Linear(width, kv_heads * self.head_dim, bias=False)
+        self.to_out = nn.ModuleList([nn.Linear(width, width, bias=False)])
+        self.processor = AttentionProcessor()
+
+    def forward(self, tokens: Tensor, rotation: Tensor, mask: Tensor | None, last_rows: int | None) -> Tensor:
+        extra = {} if last_rows is None else {"last_rows": last_rows}
+        return self.processor(self, tokens, tokens, attention_mask=mask, image_rotary_emb=rotation, **extra)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.linear_1 = nn.Linear(width, inner, bias=False)
+        self.linear_2 = nn.Linear(inner, width, bias=False)
+        self.linear_3 = nn.Linear(width, inner, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            return self.linear_2(F.silu(self.linear_1(tokens)) * self.linear_3(tokens))
+        # In place: these are the widest activations of the model.
+        return self.linear_2(F.silu(self.linear_1(tokens), inplace=True).mul_(self.linear_3(tokens)))
+
+
+class ModulatedNorm(nn.Module):
+    def __init__(self, width: int, time_width: int, eps: float) -> None:
+        super().__init__()
+        self.linear = nn.Linear(time_width, 4 * width)
+        self.norm = RMSNorm(width, eps)
+
+    def forward(self, tokens: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The attention's input, its gate, the MLP's input gain and its gate."""
+        scale, gate, mlp_scale, mlp_gate = self.linear(time)[:, None].chunk(4, dim=-1)
+        return self.norm(tokens, 1 + scale), gate.tanh(), 1 + mlp_scale, mlp_gate.tanh()
+
+
+class OmniGen2Block(nn.Module):
+    """Modulated by time, unless `time_width` is None."""
+
+    def __init__(self, width: int, heads: int, kv_heads: int, inner: int, eps: float, time_width: int | None) -> None:
+        super().__init__()
+        self.attn = Attention(width, heads, kv_heads)
+        self.feed_forward = FeedForward(width, inner)
+        self.norm1 = RMSNorm(width, eps) if time_width is None else ModulatedNorm(width, time_width, eps)
+        self.ffn_norm1 = RMSNorm(width, eps)
+        self.norm2 = RMSNorm(width, eps)
+        self.ffn_norm2 = RMSNorm(width, eps)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        rotation: Tensor,
+        time: Tensor | None = None,
+        mask: Tensor | None = None,
+        last_rows: int | None = None,
+    ) -> Tensor:
+        """`time` is the time embedding after SiLU. With `last_rows`, only that many rows are computed."""
+        if time is None:
+            normed, gate, mlp_gain, mlp_gate = self.norm1(tokens), None, None, None
+        else:
+            normed, gate, mlp_gain, mlp_gate = self.norm1(tokens, time)
+        if last_rows is not None:
+            tokens = tokens[:, -last_rows:]
+        tokens = self.norm2(self.attn(normed, rotation, mask, last_rows), gate, tokens)
+        return self.ffn_norm2(self.feed_forward(self.ffn_norm1(tokens, mlp_gain)), mlp_gate, tokens)
+
+
+class OutputHead(nn.Module):
+    def __init__(self, width: int, time_width: int, features: int) -> None:
+        super().__init__()
+        self.linear_1 = nn.Linear(time_width, width)
+        self.linear_2 = nn.Linear(width, features)
+
+    def forward(self, tokens: Tensor, time: Tensor) -> Tensor:
+        return self.linear_2(F.layer_norm(tokens, tokens.shape[-1:], eps=1e-6) * (1 + self.linear_1(time)[:, None]))

@@ -1,0 +1,82 @@
+"""From the official folder to a pipeline. Unknown config keys are ignored; missing weights are errors."""
+
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from diffusers import AutoencoderKL
+from transformers import AutoTokenizer, Qwen2Config, Qwen2Model
+
+from dar.errors import InputError
+from dar.models.omnigen2.pipeline import OmniGen2Pipeline
+from dar.models.omnigen2.transformer import OmniGen2Transformer
+from dar.models.weights import load_weights, read_json, weight_files
+
+HUB_FILES = [
+    "model_index.json",
+    "processor/*.txt",
+    *(f"{part}/*.json" for part in ("transformer", "vae", "mllm", "scheduler", "processor")),
+    *(f"{part}/*.safetensors" for part in ("transformer", "vae", "mllm")),
+]
+_DECODER_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "hidden_act",
+    "max_position_embeddings",
+    "rms_norm_eps",
+)
+
+
+def load_omnigen2(folder: Path, device: torch.device, dtype: torch.dtype) -> OmniGen2Pipeline:
+    schedule = read_json(folder / "scheduler" / "scheduler_config.json")
+    tokenizer = _load_tokenizer(folder / "processor")
+    with init_empty_weights():
+        transformer = _build(OmniGen2Transformer, folder / "transformer" / "config.json")
+        vae = _build(AutoencoderKL, folder / "vae" / "config.json")
+        text_encoder = _build_text_encoder(folder / "mllm" / "config.json")
+    load_weights(vae, weight_files(folder / "vae"), device, dtype)
+    load_weights(text_encoder, weight_files(folder / "mllm"), device, dtype, _decoder_name)
+    load_weights(transformer, weight_files(folder / "transformer"), device, dtype)
+    return OmniGen2Pipeline(transformer, vae, text_encoder, tokenizer, bool(schedule.get("dynamic_time_shift", True)))
+
+
+def _build(model_class: Any, path: Path) -> Any:
+    config, known = read_json(path), inspect.signature(model_class.__init__).parameters
+    try:
+        return model_class(**{name: value for name, value in config.items() if name in known})
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{path}: does not describe a model ({error}). Download it again.") from error
+
+
+def _build_text_encoder(path: Path) -> Qwen2Model:
+    """On text alone, Qwen2.5-VL's decoder is a plain Qwen2, so its vision tower and vocabulary head are left out."""
+    config = read_json(path)
+    config |= config.get("text_config") or {}
+    config |= config.get("rope_parameters") or {}
+    try:
+        sizes = {name: config[name] for name in _DECODER_SIZES if name in config}
+        return Qwen2Model(Qwen2Config(**sizes, rope_theta=float(config.get("rope_theta", 1e6))))
+    except Exception as error:  # transformers validates configs with exception classes of its own.
+        raise InputError(f"{path}: does not describe a Qwen2.5-VL model ({error}). Download it again.") from error
+
+
+def _decoder_name(stored: str) -> str | None:
+    """transformers has saved the decoder under several prefixes."""
+    match = re.fullmatch(r"(?:(?:model|language_model)\.)*((?:embed_tokens|layers|norm)\..*)", stored)
+    return match[1] if match else None
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
+        raise InputError(f"{folder} holds no tokenizer.json. The checkpoint is incomplete: download it again.")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers package raises bare Exceptions.
+        raise InputError(f"{folder}: the tokenizer cannot be read ({error}). Download it again.") from error

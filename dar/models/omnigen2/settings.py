@@ -1,0 +1,87 @@
+"""OmniGen2's settings under upstream's names, and the sizes and schedule that follow from them."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import ConfigDict, Field, field_validator
+from pydantic.dataclasses import dataclass
+
+from dar.errors import InputError
+
+MAX_REFERENCES = 5
+DEFAULT_SIDE = 1024
+# Pixels on the side of a token in the official model: the VAE's 8 times the patch's 2.
+TOKEN_SIDE = 16
+
+# The default of VectorSpaceLab/OmniGen2's scripts (Apache-2.0), needed to reproduce their pictures.
+NEGATIVE_PROMPT = (
+    "(((deformed))), blurry, over saturation, bad anatomy, disfigured, poorly drawn face, mutation, mutated, "
+    "(extra_limb), (ugly), (poorly drawn hands), fused fingers, messy drawing, broken legs censor, censored, censor_bar"
+)
+
+Side = Annotated[int, Field(ge=TOKEN_SIDE)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+@dataclass(frozen=True, config=ConfigDict(extra="forbid", allow_inf_nan=False))
+class Settings:
+    """The defaults are those of upstream's multi-image example. Sizes are (height, width) throughout."""
+
+    negative_prompt: str | None = NEGATIVE_PROMPT
+    height: Side | None = None
+    width: Side | None = None
+    num_inference_steps: Annotated[int, Field(ge=1)] = 50
+    text_guidance_scale: Annotated[float, Field(ge=0)] = 5.0
+    image_guidance_scale: Annotated[float, Field(ge=0)] = 2.0
+    cfg_range: tuple[Fraction, Fraction] = (0.0, 1.0)
+    max_pixels: Annotated[int, Field(ge=TOKEN_SIDE**2)] = DEFAULT_SIDE**2
+    max_input_image_side_length: Side = DEFAULT_SIDE
+    align_res: bool = True
+    max_sequence_length: Annotated[int, Field(ge=1)] = 1024
+
+    @field_validator("cfg_range")
+    @classmethod
+    def _in_order(cls, ends: tuple[float, float]) -> tuple[float, float]:
+        if ends[0] > ends[1]:
+            raise ValueError("the start must not come after the end")
+        return ends
+
+    def reference_sizes(self, sizes: Sequence[tuple[int, int]], token_side: int = TOKEN_SIDE) -> list[tuple[int, int]]:
+        """What the VAE sees of each reference. Raises if OmniGen2 cannot take them."""
+        if len(sizes) > MAX_REFERENCES:
+            raise InputError(f"OmniGen2 takes at most {MAX_REFERENCES} references, not {len(sizes)}.")
+        return [
+            self._fit(f"Reference {number}", size, token_side, self.max_input_image_side_length / max(size))
+            for number, size in enumerate(sizes, 1)
+        ]
+
+    def output_sizes(
+        self, references: Sequence[tuple[int, int]], token_side: int = TOKEN_SIDE
+    ) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The size that is generated, and the size that it is then resized to."""
+        if self.align_res and len(references) == 1:
+            return references[0], references[0]
+        asked = (self.height or DEFAULT_SIDE, self.width or DEFAULT_SIDE)
+        return self._fit("The output", asked, token_side), asked
+
+    def _fit(self, name: str, size: tuple[int, int], token_side: int, limit: float = 1.0) -> tuple[int, int]:
+        scale = min(1.0, limit, math.sqrt(self.max_pixels / (size[0] * size[1])))
+        height, width = (int(side * scale) // token_side * token_side for side in size)
+        if not height or not width:
+            raise InputError(
+                f"{name} ({size[1]}x{size[0]}) would have a side under OmniGen2's limit of {token_side} pixels. "
+                "Use a larger or less narrow picture."
+            )
+        return height, width
+
+    def guided(self, step: int) -> bool:
+        return (
+            self.text_guidance_scale > 1 and self.cfg_range[0] <= step / self.num_inference_steps <= self.cfg_range[1]
+        )
+
+
+def flow_times(steps: int, latent_pixels: int, shifted: bool) -> list[float]:
+    """`steps` + 1 times from 0 (noise) to 1. The shift spends more steps on noise in larger pictures."""
+    shift = math.sqrt(latent_pixels) / 40 if shifted else 1.0
+    return [u / (shift - shift * u + u) for u in (step / steps for step in range(steps))] + [1.0]
