@@ -1,0 +1,73 @@
+"""A layer of BAGEL's language model: two experts that share one attention."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from diffusers.models.attention import AttentionModuleMixin
+from torch import Tensor, nn
+
+from dar.models.attention import attend
+from dar.models.bagel.expert import AfterAttention, BeforeAttention
+from dar.models.bagel.plan import Plan
+
+
+class BagelAttnProcessor:
+    _attention_backend: Any = None  # Set by diffusers' `set_attention_backend`.
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+        return attend(query, key, value, causal=causal, backend=self._attention_backend)
+
+
+class BagelAttention(nn.Module, AttentionModuleMixin):
+    """The attention of one block after one context, on (1, tokens, heads, dim). The block's keys come last."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.processor = BagelAttnProcessor()
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *, causal: bool, branch: int) -> Tensor:
+        """`branch`, the context's place in the plan, is there for hooks."""
+        return self.processor(query, key, value, causal and query.shape[1] > 1)  # A lone token needs no mask.
+
+
+class BagelLayer(nn.Module):
+    """Each expert's tokens stay in a tensor of their own, in which the guidance branches follow one another.
+
+    So a step reads every weight once, which is what counts for the base expert (two tokens a branch) and under
+    offload. Only attention runs branch by branch, because the contexts differ in length.
+    """
+
+    def __init__(self, index: int, width: int, mlp_width: int, heads: int, kv_heads: int, eps: float) -> None:
+        super().__init__()
+        self.index = index
+        self.before = nn.ModuleList(BeforeAttention(width, heads, kv_heads, eps) for _ in range(2))
+        self.attention = BagelAttention()
+        self.after = nn.ModuleList(AfterAttention(width, mlp_width, eps) for _ in range(2))
+
+    def forward(self, streams: list[Tensor], plan: Plan) -> list[Tensor]:
+        """`streams` holds the (rows, width) tokens of the base expert and, if it has any, of the generation expert."""
+        turns = plan.turns(streams[0].device)
+        projected = [self.before[expert](hidden, turns[expert]) for expert, hidden in enumerate(streams)]
+        blocks = [self._attend(projected, plan, branch) for branch in range(len(plan.contexts))]
+        if len(streams) == 1:
+            attended = blocks
+        else:
+            markers = torch.cat([row for block in blocks for row in (block[:1], block[-1:])])
+            attended = [markers, torch.cat([block[1:-1] for block in blocks])]
+        return [self.after[expert](hidden, attended[expert]) for expert, hidden in enumerate(streams)]
+
+    def _attend(self, projected: list[tuple[Tensor, ...]], plan: Plan, branch: int) -> Tensor:
+        query, key, value = (_in_order(kind, plan, branch) for kind in zip(*projected, strict=True))
+        context = plan.contexts[branch]
+        keys, values = plan.keys_and_values(context, self.index, like=key[0])
+        torch.cat(key, out=keys[context.length :])
+        torch.cat(value, out=values[context.length :])
+        attended = self.attention(torch.cat(query)[None], keys[None], values[None], causal=plan.text, branch=branch)
+        return attended[0].flatten(1)
+
+
+def _in_order(streams: Sequence[Tensor], plan: Plan, branch: int) -> list[Tensor]:
+    """Views of one branch's tokens, as they follow one another in its block."""
+    base, *generated = (each.narrow(0, branch * rows, rows) for each, rows in zip(streams, plan.rows, strict=True))
+    return [base[:1], *generated, base[1:]] if generated else [base]

@@ -1,0 +1,48 @@
+"""Builds the pipeline from a folder in the official format."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+from diffusers import AutoencoderKL
+from torch import nn
+
+from dar.models.bagel.checkpoint import MODEL_FILE, TOKENIZER_FILE, VAE_FILE, Sizes, read_sizes
+from dar.models.bagel.names import model_name, vae_name
+from dar.models.bagel.pipeline import BagelPipeline
+from dar.models.bagel.tokenizer import BagelTokenizer
+from dar.models.bagel.transformer import BagelTransformer
+from dar.models.bagel.vae import build_vae
+from dar.models.bagel.vision import BagelVision
+from dar.models.weights import load_weights
+
+
+def load_pipeline(folder: Path, device: torch.device, dtype: torch.dtype) -> BagelPipeline:
+    """The VAE stays in float32, as upstream's does."""
+    sizes = read_sizes(folder)
+    tokenizer = BagelTokenizer(folder / TOKENIZER_FILE)
+    models, vae = empty_models(sizes), empty_vae(sizes)
+    load_weights(vae, [folder / VAE_FILE], device, torch.float32, partial(vae_name, levels=len(sizes.vae["widths"])))
+    for linear in _linears(vae):
+        linear.weight.data = linear.weight.data.flatten(1)
+    load_weights(models, [folder / MODEL_FILE], device, dtype, model_name)
+    return BagelPipeline(models["transformer"], models["vit"], vae, tokenizer, str((folder / MODEL_FILE).absolute()))
+
+
+def empty_models(sizes: Sizes) -> nn.ModuleDict:
+    """The two components that share ema.safetensors, on the meta device."""
+    with torch.device("meta"):
+        return nn.ModuleDict({"transformer": BagelTransformer(**sizes.transformer), "vit": BagelVision(**sizes.vit)})
+
+
+def empty_vae(sizes: Sizes) -> AutoencoderKL:
+    """On the meta device and in the file's shapes, where the attention's linear layers are 1x1 convolutions."""
+    with torch.device("meta"):
+        vae = build_vae(**sizes.vae)
+    for linear in _linears(vae):
+        linear.weight = nn.Parameter(linear.weight[..., None, None])
+    return vae
+
+
+def _linears(vae: AutoencoderKL) -> list[nn.Linear]:
+    return [module for module in vae.modules() if isinstance(module, nn.Linear)]

@@ -1,0 +1,131 @@
+"""BAGEL as a diffusers pipeline."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKL, DiffusionPipeline
+from PIL import Image
+from torch import Tensor
+
+from dar.errors import InputError
+from dar.images import Picture
+from dar.models.bagel import guidance
+from dar.models.bagel.denoiser import Denoiser
+from dar.models.bagel.names import LM_HEAD
+from dar.models.bagel.output import BagelOutput, StepCallback, after_step, as_images
+from dar.models.bagel.prefill import EncodedPicture, Item, prefill, read_ids
+from dar.models.bagel.request import Request, make_request
+from dar.models.bagel.resize import Fit, to_pixels
+from dar.models.bagel.settings import Settings
+from dar.models.bagel.thinking import THINK_INSTRUCTION, think
+from dar.models.bagel.tokenizer import BagelTokenizer
+from dar.models.bagel.transformer import BagelTransformer
+from dar.models.bagel.vae import decode, encode
+from dar.models.bagel.vision import BagelVision
+from dar.models.common import draw_noise
+from dar.models.weights import open_weights
+
+
+class BagelPipeline(DiffusionPipeline):
+    """Makes one picture from texts and reference pictures. `dar.load` builds it."""
+
+    model_cpu_offload_seq = "vit->transformer->vae"
+
+    def __init__(
+        self,
+        transformer: BagelTransformer,
+        vit: BagelVision,
+        vae: AutoencoderKL,
+        tokenizer: BagelTokenizer,
+        lm_head_file: str = "",
+    ) -> None:
+        super().__init__()
+        self.register_modules(transformer=transformer, vit=vit, vae=vae, tokenizer=tokenizer)
+        self.register_to_config(lm_head_file=lm_head_file)
+
+    def compile_blocks(self, **compile_kwargs: Any) -> None:
+        """Compiles the experts' blocks with `torch.compile`. The number of tokens is dynamic unless told otherwise."""
+        self.transformer.compile_repeated_blocks(**{"dynamic": True} | compile_kwargs)
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        prompt: str | None = None,
+        image: Picture | Sequence[Picture] | None = None,
+        *,
+        inputs: Sequence[Picture] | None = None,
+        generator: torch.Generator | None = None,
+        output_type: str = "pil",
+        callback_on_step_end: StepCallback | None = None,
+        **settings: Any,
+    ) -> BagelOutput:
+        """
+        Args:
+            prompt: The instruction, read after the pictures.
+            image: The references, as PIL images or paths.
+            inputs: In place of those two, texts (`str`) and pictures (`Path` or PIL image) in any order.
+            generator: The source of every random draw.
+            output_type: "pil", "np", "pt", or "latent" for (1, patches, 64).
+            callback_on_step_end: Gets (pipeline, step, timestep, {"latents": ...}) and may return other latents.
+            settings: The fields of `dar.models.bagel.settings.Settings`, among them `height` and `width`.
+        """
+        request = make_request(prompt, image, inputs, output_type, settings, self.transformer.config.grid_side)
+        try:
+            denoiser, thought = self._read(request, generator)
+            latents = self._denoise(denoiser, request.settings, generator, callback_on_step_end)
+            del denoiser  # The caches make room for the decoder.
+            images = as_images(latents, lambda patches: decode(self.vae, patches, request.grid), output_type)
+        finally:
+            self.maybe_free_model_hooks()
+        return BagelOutput(images, thought)
+
+    def _read(self, request: Request, generator: torch.Generator | None) -> tuple[Denoiser, str | None]:
+        settings, device = request.settings, self._execution_device
+        markers = torch.tensor(self.tokenizer.picture_markers, device=device)
+        wanted = set().union(*guidance.branches_per_step(settings))
+        contexts = prefill(self.transformer, self._encode(request, generator), markers, wanted)
+        thought = None
+        if settings.think:
+            # Read for each thought, which takes far longer, so that its gigabyte is free while denoising.
+            with open_weights(Path(self.config.lm_head_file)) as file:
+                lm_head = file.get_tensor(LM_HEAD).to(device, self.transformer.norm.weight.dtype)
+            full = contexts[guidance.FULL]
+            thought = think(self.transformer, self.tokenizer, lm_head, full, settings, generator)
+            contexts[guidance.FULL] = read_ids(self.transformer, full, self.tokenizer.encode(thought), device)
+        return Denoiser(self.transformer, contexts, request.grid, markers), thought
+
+    def _encode(self, request: Request, generator: torch.Generator | None) -> list[Item]:
+        settings = request.settings
+        items = [THINK_INSTRUCTION, *request.items] if settings.think else request.items
+        tokenized = [self.tokenizer.encode(item) if isinstance(item, str) else item for item in items]
+        positions = sum(len(item) if isinstance(item, list) else 2 for item in tokenized)
+        positions += settings.max_think_token_n if settings.think else 0
+        if positions >= (limit := self.transformer.config.max_position_embeddings):
+            raise InputError(
+                f"The texts{' and max_think_token_n' if settings.think else ''} come to {positions} tokens, "
+                f"and BAGEL reads fewer than {limit}. Shorten them."
+            )
+        return [item if isinstance(item, list) else self._see(item, request, generator) for item in tokenized]
+
+    def _see(self, picture: Image.Image, request: Request, generator: torch.Generator | None) -> EncodedPicture:
+        device, vit = self._execution_device, self.vit.config
+        resized = request.vae_fit(picture)
+        vit_fit = Fit(vit.grid_side * vit.patch_size, request.settings.vit_min_size, vit.patch_size)
+        latents = encode(self.vae, to_pixels(resized, device), generator)
+        return EncodedPicture(latents, self.vit(to_pixels(vit_fit(resized), device)))
+
+    def _denoise(
+        self, denoiser: Denoiser, settings: Settings, generator: torch.Generator | None, callback: StepCallback | None
+    ) -> Tensor:
+        shape = (denoiser.grid[0] * denoiser.grid[1], self.transformer.config.patch_dim)
+        latents = draw_noise(shape, generator, self._execution_device, torch.float32)
+        times = guidance.timesteps(settings).tolist()
+        with self.progress_bar(total=len(times) - 1) as progress:
+            for step, branches in enumerate(guidance.branches_per_step(settings)):
+                velocity = guidance.guide(denoiser.velocities(latents, times[step], branches), settings)
+                latents = latents.add(velocity, alpha=times[step + 1] - times[step])
+                latents = after_step(callback, self, step, times[step], latents)
+                progress.update()
+        return latents

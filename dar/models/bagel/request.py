@@ -1,0 +1,97 @@
+"""A call's inputs, checked and put in order before any weight is used."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+
+from dar.errors import InputError
+from dar.images import Picture, open_picture
+from dar.models.bagel.grid import Grid
+from dar.models.bagel.resize import Fit
+from dar.models.bagel.settings import Settings
+from dar.models.bagel.vae import PIXELS_PER_TOKEN
+from dar.models.common import open_pictures, parse_settings
+
+OUTPUT_TYPES = ("pil", "np", "pt", "latent")
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".avif", ".heic", ".tif", ".tiff", ".bmp", ".gif")
+
+
+@dataclass(frozen=True)
+class Request:
+    """
+    Attributes:
+        items: Texts and RGB pictures in the order they are read. The pictures are not resized yet.
+        vae_fit: Resizes a picture for the VAE.
+        grid: The latent patches of the picture to make.
+    """
+
+    items: list[str | Image.Image]
+    settings: Settings
+    vae_fit: Fit
+    grid: Grid
+
+
+def make_request(
+    prompt: str | None,
+    image: Picture | Sequence[Picture] | None,
+    inputs: Sequence[Picture] | None,
+    output_type: str,
+    options: Mapping[str, Any],
+    grid_side: int,
+) -> Request:
+    settings = parse_settings(Settings, options)
+    if output_type not in OUTPUT_TYPES:
+        raise InputError(f"output_type must be one of {', '.join(OUTPUT_TYPES)}, not {output_type!r}.")
+    longest = grid_side * PIXELS_PER_TOKEN
+    if max(settings.height or 0, settings.width or 0) > longest:
+        raise InputError(
+            f"This BAGEL checkpoint makes pictures of at most {longest} pixels a side, "
+            f"not height={settings.height}, width={settings.width}."
+        )
+    items = _items(prompt, image, inputs)
+    if not isinstance(items[-1], str) and not settings.think and settings.cfg_text_scale > 1:
+        warnings.warn(
+            "The inputs end with a picture, so BAGEL has no text to guide by and cfg_text_scale does nothing. "
+            "Put the instruction last.",
+            stacklevel=4,
+        )
+    fit = Fit(longest, settings.vae_min_size, PIXELS_PER_TOKEN)
+    sizes = [(item.height, item.width) for item in items if isinstance(item, Image.Image)]
+    if settings.height and settings.width:
+        height, width = settings.height, settings.width
+    else:
+        height, width = fit.size(sizes[-1]) if sizes else (longest, longest)
+    return Request(items, settings, fit, (height // PIXELS_PER_TOKEN, width // PIXELS_PER_TOKEN))
+
+
+def _items(prompt: object, image: Any, inputs: object) -> list[str | Image.Image]:
+    if inputs is None:
+        if not isinstance(prompt, str):
+            raise InputError(f"prompt must be one string, not {prompt!r}. BAGEL makes one picture a call.")
+        return [*open_pictures(image), _text(prompt)]
+    if prompt is not None or image is not None:
+        raise InputError("Give either inputs=[...], or prompt and image, but not both.")
+    listed = list(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, str) else []
+    if not listed:
+        raise InputError(f"inputs must be a list of one or more texts and pictures, not {inputs!r}.")
+    for item in listed:
+        if isinstance(item, str) and item.lower().endswith(_PICTURE_SUFFIXES) and _is_a_path(item):
+            raise InputError(f"In inputs a str is text, but {item!r} names a picture. Give it as a pathlib.Path.")
+    return [_text(item) if isinstance(item, str) else open_picture(item) for item in listed]
+
+
+def _is_a_path(text: str) -> bool:
+    # Unlike Path.is_file, this takes a text too long to be a file name.
+    return len(text.split()) == 1 or os.path.isfile(text)  # noqa: PTH113
+
+
+def _text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"Character {error.start + 1} of the text {text!r} is not valid Unicode.") from error
+    return text
