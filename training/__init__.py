@@ -1,0 +1,1 @@
+"""How the demo's miniature model is made and measured. Not part of the installed package."""
