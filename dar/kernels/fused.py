@@ -1,0 +1,115 @@
+"""Launches the Triton kernels."""
+
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from dar.config import Config
+from dar.kernels import triton_kernels as kernels
+from dar.kernels.common import FLAT_ULPS, Weighing
+from dar.layout import Layout, Span
+
+INTERPRETED = not isinstance(kernels.total_scores, triton.JITFunction)
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+# With 21 or more heads this gives an H100's 132 multiprocessors two or more programs each. It does not follow the
+# device, so that the order of the sums does not either.
+_SPLITS = 16
+_EPS = torch.finfo(torch.float32).eps
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    constants: dict[str, Any]
+
+
+def weigh(query: Tensor, key: Tensor, layout: Layout, config: Config, scale: float, scale_keys: bool) -> Weighing:
+    # Triton launches on the current device, which under a device map is not the tensor's.
+    with torch.cuda.device(key.device) if key.is_cuda else nullcontext():
+        weighing = Weighing(*key.new_empty((2, _padded_key_count(layout)), dtype=torch.float32))
+        for kernel, grid, arguments, constants in launches(query, key, layout, config, scale, scale_keys, weighing):
+            kernel[grid](*arguments, **constants)
+    count = sum(span.tokens for span in layout.references)
+    return Weighing(weighing.scores[:count], weighing.weights[:count])
+
+
+def launches(
+    query: Tensor, key: Tensor, layout: Layout, config: Config, scale: float, scale_keys: bool, out: Weighing
+) -> Iterator[Launch]:
+    """Apart from `weigh`, so that a machine with no GPU can compile exactly what a GPU would run."""
+    heads, (kv_heads, dim) = query.shape[1], key.shape[1:]
+    unit = 8 if _aligned(query) and _aligned(key) else 1
+    # Float32 products run outside the tensor cores and unaligned loads need an address each: both take more
+    # registers, and spill at the larger tile.
+    block_q, block_k = (64, 64) if key.dtype != torch.float32 and unit > 1 else (16, 32)
+    stream = torch.cuda.current_stream(key.device).cuda_stream if key.is_cuda else None
+    blocks = _block_table(layout.references, config.scope == "joint", block_k, key.device, stream)
+    block_count, key_count = len(blocks), len(out.scores)
+    samples = min(config.queries, layout.target.tokens)
+    tiles = heads * -(-samples // block_q)
+
+    maxima, sums = out.scores.new_empty((2, tiles * _SPLITS * block_q))
+    partial_scores, extrema = out.scores.new_empty(kv_heads * key_count), out.scores.new_empty(2 * block_count)
+    q_strides, k_strides = ((x.stride(0) // unit, x.stride(1) // unit, x.stride(2)) for x in (query, key))
+    rows = (*q_strides, *k_strides, layout.target.start, layout.target.tokens, samples)
+    scale_log2 = scale * math.log2(math.e)
+    tile = {
+        "DIM": dim,
+        "BLOCK_D": max(16, 1 << (dim - 1).bit_length()),
+        "BLOCK_K": block_k,
+        "UNIT": unit,
+        "INTERPRETED": INTERPRETED,
+    }
+    scoring = tile | {"GROUP": heads // kv_heads, "BLOCK_Q": block_q, "SPLITS": _SPLITS, "num_stages": 2}
+
+    inputs = (query, key, blocks, maxima, sums)
+    yield Launch(kernels.softmax_statistics, (tiles, _SPLITS), (*inputs, *rows, block_count, scale_log2), scoring)
+    yield Launch(
+        kernels.head_scores, (block_count, kv_heads), (*inputs, partial_scores, *rows, key_count, scale_log2), scoring
+    )
+    yield Launch(
+        kernels.total_scores,
+        (block_count,),
+        (blocks, partial_scores, out.scores, extrema, key_count),
+        {"KV_HEADS": kv_heads, "BLOCK_K": block_k, "num_warps": 1},
+    )
+    rule = (1 + config.gamma, 1 - config.gamma, config.tau_high, config.tau_low, FLAT_ULPS * _EPS)
+    yield Launch(
+        kernels.weigh_and_scale,
+        (block_count, kv_heads if scale_keys else 1),
+        (key, blocks, out.scores, extrema, out.weights, *k_strides, *rule),
+        tile | {"SCALE_KEYS": scale_keys},
+    )
+
+
+def _padded_key_count(layout: Layout) -> int:
+    """Triton specialises on each pointer's alignment, so buffers that share an allocation start on 16 bytes."""
+    return -(-sum(span.tokens for span in layout.references) // 4) * 4
+
+
+def _aligned(tensor: Tensor) -> bool:
+    token, head, dim = tensor.stride()
+    return dim == 1 and token % 8 == 0 and head % 8 == 0 and tensor.data_ptr() % 16 == 0
+
+
+@lru_cache(maxsize=256)
+def _block_table(spans: tuple[Span, ...], joint: bool, size: int, device: torch.device, stream: int | None) -> Tensor:
+    """Uploaded once for each layout, without waiting. Each stream has its own, so none reads it before it lands."""
+    counts = [-(-span.tokens // size) for span in spans]
+    table: list[tuple[int, ...]] = []
+    place = 0
+    for span, count in zip(spans, counts, strict=True):
+        group = (0, sum(counts)) if joint else (len(table), len(table) + count)
+        table += [
+            (span.start + at, min(size, span.tokens - at), place + at, *group) for at in range(0, span.tokens, size)
+        ]
+        place += span.tokens
+    return torch.tensor(table, dtype=torch.int32, device="cpu").to(device, non_blocking=True)

@@ -1,0 +1,65 @@
+"""The rule in plain PyTorch, for any device. Keys are never repeated per head."""
+
+from contextlib import nullcontext
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from dar.config import Config
+from dar.kernels.common import FLAT_ULPS, Weighing, group_sizes, scale_in_place
+from dar.layout import Layout
+
+# Probabilities held at once. A CPU wants them in its cache; a GPU wants few launches.
+_CPU_CHUNK, _GPU_CHUNK = 2**19, 2**24
+
+
+def weigh(query: Tensor, key: Tensor, layout: Layout, config: Config, scale: float, scale_keys: bool) -> Weighing:
+    device = key.device.type
+    with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
+        scores = _scores(_sampled(query, layout, config), _reference_keys(key, layout), scale)
+    weights = torch.cat([_weights(group, config) for group in scores.split(group_sizes(layout, config))])
+    if scale_keys:
+        scale_in_place(key, layout, weights)
+    return Weighing(scores, weights)
+
+
+def _sampled(query: Tensor, layout: Layout, config: Config) -> Tensor:
+    target = query[layout.target.start : layout.target.stop]
+    count = min(config.queries, len(target))
+    if count == len(target):
+        return target
+    # Indexing, since index_select copies the whole of a strided tensor first.
+    return target[torch.arange(count, device=query.device) * (len(target) - 1) // max(count - 1, 1)]
+
+
+def _reference_keys(key: Tensor, layout: Layout) -> Tensor:
+    spans = layout.references
+    if all(first.stop == second.start for first, second in pairwise(spans)):
+        return key[spans[0].start : spans[-1].stop]
+    return torch.cat([key[span.start : span.stop] for span in spans])
+
+
+def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
+    dtype = torch.promote_types(key.dtype, torch.float32)
+    keys, kv_heads, _ = key.shape
+    # The query heads that share a key head become rows of one matmul: (kv heads, rows, dim).
+    rows = query.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2).to(dtype)
+    columns = key.permute(1, 2, 0)
+    heads_at_once = max(1, (_CPU_CHUNK if key.device.type == "cpu" else _GPU_CHUNK) // (rows.shape[1] * keys))
+    scores = rows.new_zeros(keys)
+    for q, k in zip(rows.split(heads_at_once), columns.split(heads_at_once), strict=True):
+        # Scaling inside the product keeps half-precision inputs exact even where TF32 is switched on.
+        logits = torch.baddbmm(scores, q, k.to(dtype), beta=0, alpha=scale)
+        scores += torch.softmax(logits, dim=-1, out=logits).sum(dim=(0, 1))
+    return scores
+
+
+def _weights(scores: Tensor, config: Config) -> Tensor:
+    low, high = torch.aminmax(scores)
+    spread = high - low
+    # NaN fails both comparisons, so flat and non-finite groups keep weight 1.
+    spread = torch.where(spread > FLAT_ULPS * torch.finfo(scores.dtype).eps * high, spread, torch.nan)
+    normalised = (scores - low) / spread
+    weights = torch.ones_like(scores).masked_fill_(normalised >= config.tau_high, 1 + config.gamma)
+    return weights.masked_fill_(normalised <= config.tau_low, 1 - config.gamma)

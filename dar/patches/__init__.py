@@ -1,0 +1,46 @@
+"""Putting DAR on a model, and taking it off."""
+
+from typing import Any
+
+from dar.config import Config, with_options
+from dar.errors import UnsupportedError
+from dar.patches.diffusers import DIFFUSERS_HOSTS
+from dar.patches.handle import Handle, attach, detach
+from dar.patches.hooked import transformer_of
+from dar.patches.omnigen2 import OmniGen2Patch, OmniGen2Processor
+from dar.patches.registered import HOSTS, RegisteredPatch, register_host
+
+__all__ = ["Handle", "OmniGen2Processor", "apply", "register_host", "remove"]
+
+HOSTS.update(DIFFUSERS_HOSTS)
+_PATCHES: tuple[Any, ...] = (RegisteredPatch, OmniGen2Patch)
+_SUPPORTED = "OmniGen2, BAGEL, FLUX.2, FLUX.2 klein, FLUX.1 Kontext, Qwen-Image-Edit (and Plus) and OmniGen v1"
+
+
+def apply(model: Any, config: Config | None = None, **options: Any) -> Handle:
+    """Turns DAR on in a pipeline, a transformer, or BAGEL's model or inferencer, replacing any earlier patch.
+
+    `options` are fields of `dar.Config`, laid over `config`. Pipelines that share a transformer share its patch.
+    """
+    config = with_options(config, options)
+    patch_class, module = _recognise(model)
+    patch = patch_class(module, config)
+    patch.check_owner(model)
+    attach(patch)
+    return Handle(patch)
+
+
+def remove(model: Any) -> None:
+    """Brings back the stock model, bit for bit. Does nothing if it is not patched."""
+    detach(_recognise(model)[1])
+
+
+def _recognise(model: Any) -> tuple[Any, Any]:
+    for patch_class in _PATCHES:
+        if (module := patch_class.recognise(model)) is not None:
+            return patch_class, module
+    names = dict.fromkeys(type(one).__name__ for one in (model, transformer_of(model)))
+    raise UnsupportedError(
+        f"DAR does not know {' with a '.join(names)}. It supports {_SUPPORTED}. "
+        "For another model, use dar.register_host, or call dar.rebalance in its attention."
+    )

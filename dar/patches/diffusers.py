@@ -1,0 +1,130 @@
+"""Where the tokens are in diffusers' multi-reference transformers. T is text, X the target and R the references."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dar.errors import NotAppliedError, UnsupportedError
+from dar.layout import Layout, Span, spans_from_grids
+from dar.patches.hooked import Reading
+from dar.patches.registered import Host
+
+Arguments = dict[str, Any]
+Grids = list[tuple[int, int]]
+
+# diffusers' other pipelines on these classes take no references, or lay their tokens out in another way.
+_PIPELINES = ("Flux2", "FluxKontext", "QwenImageEdit", "OmniGen")
+
+
+def check_pipeline_name(name: str) -> None:
+    if not name.startswith(_PIPELINES):
+        raise UnsupportedError(
+            f"DAR cannot act in {name}: it takes no reference pictures, or lays them out in another way. Of "
+            f"diffusers' pipelines, it supports {', '.join(f'{prefix}*' for prefix in _PIPELINES)}."
+        )
+
+
+def _check(model: Any, owner: Any) -> None:
+    if type(owner).__module__.startswith("diffusers.pipelines."):
+        check_pipeline_name(type(owner).__name__)
+    if getattr(model.config, "use_layer3d_rope", False) or getattr(model.config, "use_additional_t_cond", False):
+        raise _layered()
+
+
+def _layered() -> UnsupportedError:
+    return UnsupportedError("DAR cannot act in Qwen-Image-Layered: it makes several pictures in one sequence.")
+
+
+def _both_streams(model: Any) -> list[Any]:
+    return [block.attn for block in (*model.transformer_blocks, *getattr(model, "single_transformer_blocks", ()))]
+
+
+def _flow_time(timestep: Tensor) -> Tensor:
+    return 1 - timestep.float()
+
+
+def _text_target_references(arguments: Arguments, grids: Grids) -> Reading:
+    """T X R1..Rn"""
+    target, *rest = spans_from_grids(arguments["encoder_hidden_states"].shape[1], grids)
+    references = spans_from_grids(target.stop, grids[1:])
+    return Reading(Layout(target, references), _flow_time(arguments["timestep"]), [target, *rest][-1].stop)
+
+
+def _flux_grids(ids: Tensor, target_at: int) -> Grids:
+    """A picture is a run of equal first ids, 0 for the target. This is the pass's one read of the device."""
+    ids = (ids[0] if ids.ndim == 3 else ids).cpu().float()
+    pictures, counts = torch.unique_consecutive(ids[:, 0], return_counts=True)
+    if pictures[target_at] != 0 or (pictures == 0).sum() != 1:
+        raise UnsupportedError(
+            f"img_ids numbers its pictures {pictures.tolist()}, and DAR expects one target, numbered 0. "
+            "It cannot act in pipelines with another layout, such as VisualCloze."
+        )
+    grids = []
+    for run in ids.split(counts.tolist()):
+        rows = len(run[:, 1].unique())
+        grids.append((rows, len(run) // rows) if len(run) % rows == 0 else (1, len(run)))
+    return grids
+
+
+def _read_flux(model: Any, arguments: Arguments) -> Reading:
+    if _fills_cache(arguments):
+        *references, target = _flux_grids(arguments["img_ids"], -1)
+    elif arguments.get("kv_cache_mode") == "cached" and arguments["kv_cache"] is not None:
+        references, target = _cached_grids(arguments["kv_cache"]), (1, arguments["hidden_states"].shape[1])
+    else:
+        return _text_target_references(arguments, _flux_grids(arguments["img_ids"], 0))
+    # With klein's KV cache the keys are T R1..Rn X, and the queries T X.
+    text, tokens = arguments["encoder_hidden_states"].shape[1], target[0] * target[1]
+    spans = spans_from_grids(text, references)
+    keys = text + sum(span.tokens for span in spans) + tokens
+    return Reading(Layout((text, text + tokens), spans), _flow_time(arguments["timestep"]), keys)
+
+
+def _fills_cache(arguments: Arguments) -> bool:
+    return arguments.get("kv_cache_mode") == "extract" and arguments["num_ref_tokens"] > 0
+
+
+def _remember_cached_grids(arguments: Arguments, output: Any) -> None:
+    """The cache knows only how many reference tokens it holds, not where one picture ends."""
+    if _fills_cache(arguments):
+        cache = output[1] if isinstance(output, tuple) else output.kv_cache
+        cache.dar_reference_grids = _flux_grids(arguments["img_ids"], -1)[:-1]
+
+
+def _cached_grids(cache: Any) -> Grids:
+    if not hasattr(cache, "dar_reference_grids"):
+        raise NotAppliedError("This KV cache was filled before dar.apply. Patch first, then run from the first step.")
+    return cache.dar_reference_grids
+
+
+def _read_qwen(model: Any, arguments: Arguments) -> Reading:
+    shapes = arguments["img_shapes"][0]
+    shapes = [shapes] if isinstance(shapes[0], int) else shapes
+    if arguments.get("additional_t_cond") is not None:
+        raise _layered()
+    return _text_target_references(arguments, [(frames * rows, columns) for frames, rows, columns in shapes])
+
+
+def _read_omnigen(model: Any, arguments: Arguments) -> Reading:
+    """Left padding, text with R inside, one time token, X. The guidance branches are the batch's rows."""
+    patch, latents, ids = model.config.patch_size, arguments["hidden_states"], arguments["input_ids"]
+    start = 1 if ids is None else ids.shape[1] + 1
+    target = Span(start, start + (latents.shape[-2] // patch) * (latents.shape[-1] // patch))
+    grids = iter((one.shape[-2] // patch, one.shape[-1] // patch) for one in arguments["input_img_latents"] or ())
+    spans = {
+        row: [Span(first, stop, image, next(grids)) for image, (first, stop) in enumerate(places)]
+        for row, places in (arguments["input_image_sizes"] or {}).items()
+    }
+    # Unlike diffusers' other models, its time already runs from 0 (noise) to 1.
+    return Reading(
+        [Layout(target, spans.get(row, ())) for row in range(len(latents))], arguments["timestep"], target.stop
+    )
+
+
+DIFFUSERS_HOSTS: dict[type | str, Host] = {
+    "FluxTransformer2DModel": Host(_both_streams, _read_flux, _check),
+    "Flux2Transformer2DModel": Host(_both_streams, _read_flux, _check, _remember_cached_grids),
+    "QwenImageTransformer2DModel": Host(_both_streams, _read_qwen, _check),
+    "OmniGenTransformer2DModel": Host(lambda model: [block.self_attn for block in model.layers], _read_omnigen, _check),
+}

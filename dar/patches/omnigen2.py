@@ -1,0 +1,184 @@
+"""DAR on OmniGen2: upstream's class, its remote-code copy and the built-in one, all told by their attributes."""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dar.config import Config, acts_in, with_options
+from dar.errors import InputError, NotAppliedError, UnsupportedError
+from dar.layout import Layout, spans_from_grids
+from dar.patches import shim
+from dar.patches.core import Site
+from dar.patches.handle import Handle, attach, patch_on
+from dar.patches.hooked import HookedPatch, Reading, transformer_of
+
+_ROPE = "apply_rotary_emb"
+_REFERENCES = "ref_image_hidden_states"
+_REFINERS = ("context_refiner", "noise_refiner", "ref_image_refiner")
+
+
+class OmniGen2Processor:
+    """The attention processor that `dar.apply` puts on OmniGen2's joint layers. To set it by hand:
+
+        transformer.layers[3].attn.set_processor(dar.OmniGen2Processor(transformer, 3, gamma=0.2))
+
+    It runs the processor that the layer had, with that one's attention kernel, and rebalances the keys as they leave
+    RoPE. Each layer may have its own config. `dar.remove(transformer)` takes all of them off.
+    """
+
+    def __init__(self, transformer: Any, layer: int, config: Config | None = None, **options: Any) -> None:
+        config = with_options(config, options)
+        model: Any = OmniGen2Patch.recognise(transformer)
+        if model is None:
+            raise UnsupportedError(f"OmniGen2Processor needs an OmniGen2 model, not {type(transformer).__name__}.")
+        if layer not in range(len(model.layers)) or not acts_in(config, layer):
+            raise InputError(f"layer must be one of {config.layers or range(len(model.layers))}, not {layer!r}.")
+        if patch_on(model) is None:
+            patch = OmniGen2Patch(model, config, by_hand=True)
+            patch.check_owner(transformer)
+            attach(patch)
+        self._bind(model, Site(layer, config))
+
+    def _bind(self, model: Any, site: Site) -> "OmniGen2Processor":
+        self._model, self._site = model, site
+        self._stock = _stock(model.layers[site.layer].attn.processor)
+        return self
+
+    @property
+    def handle(self) -> Handle:
+        """The handle of the model's patch, which counts and traces all of its DAR processors."""
+        if (patch := patch_on(self._model)) is None:
+            raise NotAppliedError("DAR was removed from this model. Make a new processor, or call dar.apply.")
+        return Handle(patch)
+
+    # diffusers' set_attention_backend looks for this attribute on each processor.
+    @property
+    def _attention_backend(self) -> Any:
+        return self._stock._attention_backend
+
+    @_attention_backend.setter
+    def _attention_backend(self, backend: Any) -> None:
+        self._stock._attention_backend = backend
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: Any = None,  # Named, since diffusers drops every argument that a processor does not name.
+        **kwargs: Any,
+    ) -> Tensor:
+        return shim.intercepting(
+            _ROPE,
+            _AfterRope(self._site, getattr(attn, "scale", None)),
+            self._stock,
+            attn,
+            hidden_states,
+            encoder_hidden_states=encoder_hidden_states,
+            attention_mask=attention_mask,
+            image_rotary_emb=image_rotary_emb,
+            **kwargs,
+        )
+
+
+class _AfterRope:
+    """A processor turns its query first and its key second, each into a fresh tensor."""
+
+    def __init__(self, site: Site, scale: float | None) -> None:
+        self.site, self.scale = site, scale
+        self.query: Tensor | None = None
+
+    def __call__(self, rope: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        turned = rope(*args, **kwargs)
+        if self.query is None:
+            self.query = turned
+            return turned
+        query, self.query = self.query, None
+        return self.site.rebalance(query, turned, self.scale, inplace=True)
+
+
+class OmniGen2Patch(HookedPatch):
+    model: Any
+
+    def __init__(self, model: Any, config: Config, by_hand: bool = False) -> None:
+        super().__init__(model, config, len(model.layers))
+        # The layers that get a DAR processor back if other code replaces it.
+        self._kept = {} if by_hand else dict(self.sites)
+        self._wired: list[Any] = []
+        self._pipeline: Callable[[], Any] | None = None
+
+    @classmethod
+    def recognise(cls, target: Any) -> torch.nn.Module | None:
+        model = transformer_of(target)
+        return model if all(hasattr(model, name) for name in (*_REFINERS, "layers", "image_index_embedding")) else None
+
+    def check_owner(self, target: Any) -> None:
+        if hasattr(target, "mllm"):  # Upstream's pipeline.
+            self._pipeline = weakref.ref(target)
+            self._check_references_arrive()
+
+    def _check_references_arrive(self) -> None:
+        pipeline = self._pipeline() if self._pipeline else None
+        if pipeline is not None and _REFERENCES not in inspect.signature(pipeline.transformer.forward).parameters:
+            raise NotAppliedError(
+                f"Upstream's pipeline drops every reference when transformer.forward does not name {_REFERENCES}, "
+                "as here. Compile with transformer.compile() or by block, not torch.compile(transformer); give "
+                "wrappers functools.wraps; for group offload, upgrade diffusers."
+            )
+
+    def wire(self) -> None:
+        for layer, site in self._kept.items():
+            attention = self.model.layers[layer].attn
+            if not isinstance(attention.processor, OmniGen2Processor):
+                attention.set_processor(object.__new__(OmniGen2Processor)._bind(self.model, site))
+        processors = [block.attn.processor for block in self.model.layers]
+        ours = {layer: one for layer, one in enumerate(processors) if isinstance(one, OmniGen2Processor)}
+        if processors != self._wired:
+            self._check_places(ours)
+            self._wired, self.sites, self.proven = processors, {n: one._site for n, one in ours.items()}, set()
+        for stock_class in {type(one._stock) for one in ours.values()}:
+            for namespace in shim.namespaces_of(stock_class, "__call__", _ROPE):
+                shim.hold(self, namespace, _ROPE)
+
+    def _check_places(self, ours: dict[int, OmniGen2Processor]) -> None:
+        refiners = [block.attn.processor for name in _REFINERS for block in getattr(self.model, name)]
+        if any(one._site.layer != layer or one._model is not self.model for layer, one in ours.items()) or any(
+            isinstance(one, OmniGen2Processor) for one in refiners
+        ):
+            raise InputError(
+                "OmniGen2Processor(transformer, i) belongs on transformer.layers[i].attn and nowhere else. "
+                "Make one for each joint layer, and none for the refiners."
+            )
+
+    def unwire(self) -> None:
+        for module in self.model.modules():
+            if isinstance(getattr(module, "processor", None), OmniGen2Processor):
+                module.set_processor(module.processor._stock)
+
+    def read(self, arguments: dict[str, Any]) -> Reading:
+        if not arguments.get(_REFERENCES):
+            self._check_references_arrive()
+        elif not self.sites:
+            raise NotAppliedError(
+                "No layer holds an OmniGen2Processor. Set one with attn.set_processor, or call dar.remove(transformer)."
+            )
+        targets, mask = arguments["hidden_states"], arguments.get("text_attention_mask")
+        references = arguments.get(_REFERENCES) or [None] * len(targets)
+        # A pass with no references needs no offsets, and so no read of the mask.
+        padded = mask is not None and any(references)
+        text = mask.sum(1).tolist() if padded else [arguments["text_hidden_states"].shape[1]] * len(targets)  # type: ignore[union-attr]
+        patch, layouts = self.model.config.patch_size, []
+        for length, row, target in zip(text, references, targets, strict=True):
+            grids = [(latents.shape[-2] // patch, latents.shape[-1] // patch) for latents in (*(row or ()), target)]
+            *spans, target_span = spans_from_grids(int(length), grids)
+            layouts.append(Layout(target_span, spans))
+        return Reading(layouts, arguments["timestep"], max(layout.target.stop for layout in layouts))
+
+
+def _stock(processor: Any) -> Any:
+    return processor._stock if isinstance(processor, OmniGen2Processor) else processor

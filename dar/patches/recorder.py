@@ -1,0 +1,111 @@
+"""Gathers a trace on the device. Nothing is read back until the trace is."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dar.errors import InputError
+from dar.kernels.common import Weighing
+from dar.layout import Layout
+from dar.trace import RECORD, ReferenceMap, Trace
+
+# Each span's picture, and its token grid: the same in every guidance branch, while the offsets are not.
+_Pictures = tuple[tuple[int, tuple[int, ...]], ...]
+
+_open: ContextVar[tuple[tuple[object, "Recorder"], ...]] = ContextVar("dar_recorders", default=())
+
+
+def recorder_of(patch: object) -> "Recorder | None":
+    return next((recorder for owner, recorder in _open.get() if owner is patch), None)
+
+
+@contextmanager
+def recording(patch: object) -> Iterator[Trace]:
+    if recorder_of(patch):
+        raise InputError("This patch is already being traced. Close the outer trace first.")
+    recorder = Recorder()
+    token = _open.set((*_open.get(), (patch, recorder)))
+    try:
+        yield recorder.trace
+    finally:
+        _open.reset(token)
+    if not recorder.calls:
+        warnings.warn("The trace is empty: nothing was rebalanced on this thread inside the block.", stacklevel=5)
+
+
+@dataclass(slots=True)
+class _Call:
+    forward: int
+    layer: int
+    row: int
+    pictures: _Pictures
+    sums: Tensor  # (spans, 4): mass before, mass after, keys boosted, keys suppressed
+
+
+class Recorder:
+    """Keeps four numbers for each span of each call, and one running sum for each key."""
+
+    def __init__(self) -> None:
+        self.calls: list[_Call] = []
+        self._times: list[Tensor | float | None] = []
+        self._totals: dict[tuple[int, _Pictures, torch.device], tuple[Tensor, int]] = {}
+        self.trace = Trace(self._read)
+
+    def open_pass(self, time: Tensor | float | None) -> Callable[..., None]:
+        self._times.append(time.detach().flatten().clone() if isinstance(time, Tensor) else time)
+        return partial(self._record, len(self._times) - 1)
+
+    def _record(
+        self, forward: int, layer: int, row: int, layout: Layout, before: Weighing, after: Tensor, summed: int
+    ) -> None:
+        """`summed` is the number of softmax rows in a score: sampled queries times heads."""
+        spans = layout.references
+        pictures = tuple((n if s.image is None else s.image, s.grid or (s.tokens,)) for n, s in enumerate(spans))
+        mass, weights = before.scores.float() / summed, before.weights.float()
+        per_key = torch.stack([mass, after.float() / summed, (weights > 1).float(), (weights < 1).float()])
+        sums = torch.stack([part.sum(1) for part in per_key.split([span.tokens for span in spans], dim=1)])
+        self.calls.append(_Call(forward, layer, row, pictures, sums))
+        total, count = self._totals.get((row, pictures, mass.device), (0, 0))
+        self._totals[row, pictures, mass.device] = (total + torch.stack([mass, weights]), count + 1)
+        self.trace._forget()
+
+    def _read(self) -> tuple[np.ndarray, list[ReferenceMap]]:
+        return self._records(), self._maps()
+
+    def _records(self) -> np.ndarray:
+        times = [t.tolist() if isinstance(t, Tensor) else [math.nan if t is None else t] for t in self._times]
+        places: list[tuple[int, int]] = []
+        for index, time in enumerate(times):
+            step, branch = places[-1] if places else (-1, 0)
+            places.append((step, branch + 1) if index and time[0] == times[index - 1][0] else (step + 1, 0))
+        records = []
+        for call in self.calls:
+            time, sums = times[call.forward], call.sums.cpu().numpy()
+            where = (*places[call.forward], call.row, call.layer)
+            for image in dict.fromkeys(image for image, _ in call.pictures):
+                own = [index for index, (shown, _) in enumerate(call.pictures) if shown == image]
+                before, after, boosted, suppressed = sums[own].sum(0)
+                keys = sum(math.prod(call.pictures[index][1]) for index in own)
+                at = time[call.row if call.row < len(time) else 0]
+                records.append((*where, image, at, before, after, boosted / keys, suppressed / keys))
+        return np.array(records, dtype=RECORD)
+
+    def _maps(self) -> list[ReferenceMap]:
+        merged: dict[tuple[int, _Pictures], list[tuple[np.ndarray, int]]] = {}
+        for (row, pictures, _), (total, count) in self._totals.items():
+            merged.setdefault((row, pictures), []).append((total.cpu().numpy(), count))
+        maps = []
+        for (row, pictures), parts in merged.items():
+            mean = np.sum([total for total, _ in parts], axis=0) / sum(count for _, count in parts)
+            ends = np.cumsum([math.prod(grid) for _, grid in pictures])
+            for (image, grid), (score, weight) in zip(pictures, np.split(mean, ends[:-1], axis=1), strict=True):
+                maps.append(ReferenceMap(row, image, score.reshape(grid), weight.reshape(grid)))
+        return maps

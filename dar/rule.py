@@ -1,0 +1,153 @@
+"""DAR turns keys into keys. This module knows no host. Tensors are (batch, tokens, heads, dim)."""
+
+from collections.abc import Sequence
+from typing import List, Optional  # noqa: UP035 - torch 2.5 reads only these spellings in an operator's signature
+
+import torch
+from torch import Tensor
+
+from dar.config import Config, acts_at, acts_in
+from dar.errors import InputError
+from dar.kernels import choose_kernel
+from dar.kernels.common import Weighing, weighted
+from dar.layout import Layout
+
+_DEFAULTS = Config()
+
+
+def rebalance(
+    query: Tensor,
+    key: Tensor,
+    layout: Layout | Sequence[Layout],
+    config: Config | None = None,
+    *,
+    scale: float | None = None,
+    layer: int | None = None,
+    time: float | None = None,
+) -> Tensor:
+    """The keys to attend with: each reference key times its weight. The inputs are left as they were.
+
+    Args:
+        query: (batch, tokens, heads, dim), after QK-norm and RoPE. Any strides.
+        key: (batch, tokens, kv heads, dim), likewise. Grouped heads need no repeating.
+        layout: One for all rows, or one for each.
+        scale: The attention's own; by default dim ** -0.5.
+        layer: This layer's index. Needed if the config limits layers.
+        time: Flow time, from 0 (noise) to 1. Needed if the config limits the interval.
+    """
+    config = _DEFAULTS if config is None else config
+    if not isinstance(config, Config):
+        raise InputError(f"config must be a dar.Config, not {type(config).__name__}.")
+    check_tensors(query, key)
+    layouts = layout_per_row(layout, key.shape[0])
+    in_layer, at_time = acts_in(config, layer), acts_at(config, time)
+    if not (in_layer and at_time and any(len(row.references) > 0 for row in layouts)):
+        return key
+    if not needs_operator(key):
+        scaled = key.clone()
+        weigh_rows(query, scaled, layouts, config, scale, scale_keys=True)
+        return scaled
+    counts = [1 + len(row.references) for row in layouts]
+    ends = [end for row in layouts for span in (row.target, *row.references) for end in (span.start, span.stop)]
+    options = (config.gamma, config.tau_high, config.tau_low, config.queries, config.scope, config.backend)
+    return weighted(key, _layout_weights(query.detach(), key.detach(), counts, ends, scale, *options))
+
+
+def needs_operator(key: Tensor) -> bool:
+    """The compiler and autograd see the weights as one opaque operator, and the multiplication as their own."""
+    return torch.compiler.is_compiling() or (key.requires_grad and torch.is_grad_enabled())
+
+
+def weigh_rows(
+    query: Tensor, key: Tensor, layouts: Sequence[Layout], config: Config, scale: float | None, *, scale_keys: bool
+) -> dict[int, Weighing]:
+    """The weighing of each row that has references. With `scale_keys`, `key` is multiplied in place."""
+    scale = key.shape[-1] ** -0.5 if scale is None else float(scale)
+    if not 0 < scale < float("inf"):
+        raise InputError(f"scale must be a positive number, not {scale}.")
+    rows = {row: layout for row, layout in enumerate(layouts) if layout.references}
+    for layout in rows.values():
+        _check_fit(layout, query.shape[1], key.shape[1])
+    with torch.no_grad():
+        kernel = choose_kernel(config.backend, query, key)
+        # Under autocast, a norm or RoPE can leave the two in different precisions until attention casts them.
+        query = query.to(key.dtype)
+        return {row: kernel(query[row], key[row], layout, config, scale, scale_keys) for row, layout in rows.items()}
+
+
+def weight_per_key(key: Tensor, layouts: Sequence[Layout], weighings: dict[int, Weighing]) -> Tensor:
+    """(batch, tokens), with 1 outside the references."""
+    every = empty_weights(key).fill_(1)
+    for row, (_, weights) in weighings.items():
+        spans = layouts[row].references
+        for span, part in zip(spans, weights.split([span.tokens for span in spans]), strict=True):
+            every[row, span.start : span.stop] = part
+    return every
+
+
+def empty_weights(key: Tensor) -> Tensor:
+    return key.new_empty(key.shape[:2], dtype=torch.promote_types(key.dtype, torch.float32))
+
+
+def layout_per_row(layout: Layout | Sequence[Layout], batch: int) -> Sequence[Layout]:
+    if isinstance(layout, Layout):
+        return [layout] * batch
+    if not isinstance(layout, (list, tuple)) or not all(isinstance(row, Layout) for row in layout):
+        raise InputError(f"layout must be a dar.Layout, or a list with one for each batch row, not {layout!r}.")
+    if len(layout) != batch:
+        raise InputError(f"There are {len(layout)} layouts for a batch of {batch}. Give one, or one for each row.")
+    return layout
+
+
+def check_tensors(query: Tensor, key: Tensor) -> None:
+    if (
+        query.ndim != 4
+        or key.ndim != 4
+        or (query.shape[0], query.shape[3]) != (key.shape[0], key.shape[3])
+        or query.shape[2] % key.shape[2] != 0
+    ):
+        raise InputError(
+            "query and key must be (batch, tokens, heads, dim), with the query's heads a multiple of the key's, not "
+            f"{tuple(query.shape)} and {tuple(key.shape)}. If heads come before tokens, pass x.transpose(1, 2)."
+        )
+    if query.device != key.device or not (query.is_floating_point() and key.is_floating_point()):
+        raise InputError(
+            f"query and key must be floating point on one device, not {query.dtype} on {query.device} "
+            f"and {key.dtype} on {key.device}."
+        )
+
+
+def _check_fit(layout: Layout, queries: int, keys: int) -> None:
+    last_key = max(span.stop for span in layout.references)
+    if layout.target.stop > queries or last_key > keys:
+        raise InputError(
+            f"The layout reaches query row {layout.target.stop} and key row {last_key}, but the call has {queries} "
+            f"queries and {keys} keys. Tensors must be (batch, tokens, heads, dim)."
+        )
+
+
+# A CUDA graph would replay one call's layout for all later ones. Older torch has no such tag.
+OPERATOR_OPTIONS = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+
+
+@torch.library.custom_op("dar::layout_weights", mutates_args=(), **OPERATOR_OPTIONS)  # type: ignore[call-overload]
+def _layout_weights(
+    query: Tensor,
+    key: Tensor,
+    span_counts: List[int],  # noqa: UP006
+    span_ends: List[int],  # noqa: UP006
+    scale: Optional[float],  # noqa: UP045
+    gamma: float,
+    tau_high: float,
+    tau_low: float,
+    queries: int,
+    scope: str,
+    backend: str,
+) -> Tensor:
+    spans = iter(zip(span_ends[::2], span_ends[1::2], strict=True))
+    layouts = [Layout(next(spans), [next(spans) for _ in range(count - 1)]) for count in span_counts]
+    config = Config(gamma, tau_high, tau_low, queries, scope, backend=backend)
+    return weight_per_key(key, layouts, weigh_rows(query, key, layouts, config, scale, scale_keys=False))
+
+
+_layout_weights.register_fake(lambda query, key, *_: empty_weights(key))
