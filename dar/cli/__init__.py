@@ -5,6 +5,10 @@ from collections.abc import Sequence
 
 import typer
 
+from dar.cli.compare import compare
+from dar.cli.evaluate import evaluate
+from dar.cli.generate import generate
+from dar.cli.report import report
 from dar.errors import DARError
 
 app = typer.Typer(
@@ -14,6 +18,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # Its tracebacks can show local variables, API keys among them.
     rich_markup_mode=None,
 )
+app.command()(generate)
+app.command()(evaluate)
+app.command()(compare)
+app.command()(report)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import pydantic
 import yaml
 
-from dar.errors import InputError
+from dar.errors import InputError, UnsupportedError
 from dar.files import MEGABYTE, read_text
 
 _MAX_DEPTH = 50
+_MAX_STORED_BYTES = 500 * MEGABYTE
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -66,6 +67,15 @@ def read_json(path: Path, limit: int) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON: {error}.") from error
+
+
+def read_stored(path: Path, model: type[Model], version: int) -> Model:
+    """A JSON file that `dar` wrote, in a format no newer than `version`."""
+    data = read_json(path, _MAX_STORED_BYTES)
+    found = data.get("version") if isinstance(data, dict) else None
+    if isinstance(found, int) and found > version:
+        raise UnsupportedError(f"{path}: its format is version {found}, and this dar reads {version}. Upgrade dar.")
+    return validate(data, model, path)
 
 
 def validate(data: Any, model: type[Model], path: Path) -> Model:

@@ -3,16 +3,23 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from dar.errors import InputError
 from dar.micon.documents import Settings, read_yaml
 
-if TYPE_CHECKING:
-    from dar.micon.cases import Case
-
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".PNG", ".JPG", ".JPEG")
 _MAX_NAME_BYTES = 200  # The name is also the start of file names, which may have 255.
+
+
+class _Keyed(Protocol):
+    """A case, or a result of one."""
+
+    @property
+    def task(self) -> str: ...
+
+    @property
+    def id(self) -> str: ...
 
 
 class _Paths(Settings):
@@ -69,11 +76,11 @@ class Project:
     def generation_folder(self, name: str) -> Path:
         return self.generations_root / _checked(name)
 
-    def generation_path(self, name: str, case: "Case") -> Path:
+    def generation_path(self, name: str, case: _Keyed) -> Path:
         """Where to write the picture of `case`."""
         return self.generation_folder(name) / case.task / f"{case.id}.png"
 
-    def find_generation(self, name: str, case: "Case") -> Path | None:
+    def find_generation(self, name: str, case: _Keyed) -> Path | None:
         png = self.generation_path(name, case)
         return next((path for suffix in _SUFFIXES if os.path.lexists(path := png.with_suffix(suffix))), None)
 

@@ -1,0 +1,45 @@
+"""`dar compare`."""
+
+from enum import Enum
+from typing import Annotated
+
+import typer
+
+from dar.cli.micon_options import Root, print_table, warn
+from dar.errors import InputError
+
+
+class TableFormat(str, Enum):
+    table = "table"
+    markdown = "markdown"
+    latex = "latex"
+    csv = "csv"
+
+
+def compare(
+    first: Annotated[str, typer.Argument(help="The baseline: a name that was evaluated, or a run folder's path.")],
+    second: Annotated[str, typer.Argument(help="The run to hold against it. Differences are SECOND minus FIRST.")],
+    root: Root = None,
+    table_format: Annotated[TableFormat, typer.Option("--format", help="How to print it.")] = TableFormat.table,
+) -> None:
+    """Print the paper's table for two runs, with their paired difference and its 95 % bootstrap interval."""
+    from dar.micon import tables
+    from dar.micon.comparison import compare_runs
+    from dar.micon.project import Project
+    from dar.micon.run_folders import load_run
+
+    project = Project.open(root)
+    runs = [load_run(project, name) for name in (first, second)]
+    for run in runs:
+        if not run.results:
+            raise InputError(f"No results in {project.results_folder(run.name)}. Run `dar evaluate {run.name}` first.")
+    comparison = compare_runs(project, runs)
+    if table_format is TableFormat.table:
+        print_table(list(zip(*tables.rows(comparison), strict=True)))  # On its side, it fits 80 columns.
+        print(*comparison.conclusions())
+        print("Read from:", *(folder for run in runs for folder in run.folders), sep="\n  ")
+    else:
+        render = {"markdown": tables.as_markdown, "latex": tables.as_latex, "csv": tables.as_csv}[table_format.value]
+        print(render(comparison), end="")
+    for warning in comparison.warnings:
+        warn(warning)

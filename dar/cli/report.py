@@ -1,0 +1,27 @@
+"""`dar report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dar.cli.micon_options import AllowOutsideRefs, Root
+
+
+def report(
+    names: Annotated[
+        list[str], typer.Argument(help="Folders of generations, or paths of run folders. The first is the baseline.")
+    ],
+    root: Root = None,
+    out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
+    allow_outside_refs: AllowOutsideRefs = False,
+) -> None:
+    """Write one HTML page, which opens offline, with scores, pictures, heat maps and verdicts."""
+    from rich.console import Console
+
+    from dar.micon.project import Project
+    from dar.micon.report import write_report
+
+    with Console(stderr=True).status("Making thumbnails"):
+        write_report(Project.open(root), names, out, allow_outside_refs=allow_outside_refs)
+    print(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB).")

@@ -1,0 +1,105 @@
+"""Getting a verdict out of a judge: saved replies first, then bounded retries, and no more once it refuses all."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from dar.errors import DARError, InputError
+from dar.micon.client import Client, RequestError
+from dar.micon.judges import Judge
+from dar.micon.replies import Attempt, ReplyLog
+from dar.micon.requests import Request
+from dar.micon.verdicts import UnreadableError
+
+FIRST_BACKOFF = 1.0
+_LONGEST_BACKOFF = 30.0
+_LONGEST_RETRY_AFTER = 300.0
+_FAILURES_BEFORE_STOPPING = 8
+
+Reading = TypeVar("Reading")
+
+
+class NoVerdictError(DARError):
+    """The case fails, and the run goes on."""
+
+
+class Asker:
+    """Shared by all requests to one judge, so that they pause and stop together."""
+
+    def __init__(self, judge: Judge, most_images: int, fresh: bool) -> None:
+        self._judge = judge
+        self._client = Client(judge, most_images)
+        self._fresh = fresh
+        self._failures_in_a_row = 0
+        self._paused_until = 0.0
+        self._jitter = random.Random()
+        self.stopped_because: str | None = None
+        self.sent = 0
+        self.reused = 0
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def ask(self, request: Request, log: ReplyLog, read: Callable[..., Reading]) -> Reading:
+        """`read(reply, cut_off=...)` turns a reply into a verdict, or raises UnreadableError."""
+        if not self._fresh and (saved := log.last_reply):
+            try:
+                reading = read(saved.reply, cut_off=saved.cut_off)
+            except UnreadableError:
+                pass
+            else:
+                self.reused += 1
+                return reading
+        return await self._ask_anew(request, log, read)
+
+    async def _ask_anew(self, request: Request, log: ReplyLog, read: Callable[..., Reading]) -> Reading:
+        problem = f"Not asked, because {self._judge.identity.name} was refusing requests."
+        try:
+            messages = [] if self.stopped_because else await asyncio.to_thread(request.messages)
+        except InputError as error:
+            raise NoVerdictError(str(error)) from error
+        backoff = FIRST_BACKOFF
+        for tries_left in reversed(range(self._judge.retries + 1)):
+            while not self.stopped_because and (pause := self._paused_until - time.monotonic()) > 0:
+                await asyncio.sleep(pause)
+            if self.stopped_because:
+                break
+            self.sent += 1
+            try:
+                attempt = await self._client.send(messages)
+            except RequestError as error:
+                problem = str(error)
+                if self._gives_up(error, tries_left):
+                    await asyncio.to_thread(log.add, Attempt(error=problem))
+                    break
+                await asyncio.sleep(backoff * self._jitter.uniform(0.75, 1.25))
+                backoff = min(2 * backoff, _LONGEST_BACKOFF)
+                continue
+            self._failures_in_a_row = 0
+            await asyncio.to_thread(log.add, attempt)
+            try:
+                return read(attempt.reply, cut_off=attempt.cut_off)
+            except UnreadableError as error:
+                advice = " It was cut off: raise the judge's `max_tokens`." if attempt.cut_off else ""
+                problem = f"The {request.kind} reply is unreadable: {error}.{advice}"
+        raise NoVerdictError(problem)
+
+    def _gives_up(self, error: RequestError, tries_left: int) -> bool:
+        """Also pauses or stops the other requests, where the error concerns them too."""
+        if error.wait > _LONGEST_RETRY_AFTER:
+            self._stop(f"{error} The server asks for a pause of {error.wait:.0f} s.")
+            return True
+        self._paused_until = max(self._paused_until, time.monotonic() + error.wait)
+        if error.retry and tries_left:
+            return False
+        self._failures_in_a_row += 1
+        if error.hopeless:
+            self._stop(str(error))
+        elif self._failures_in_a_row >= _FAILURES_BEFORE_STOPPING:
+            self._stop(f"{self._failures_in_a_row} requests in a row failed. The last: {error}")
+        return True
+
+    def _stop(self, reason: str) -> None:
+        self.stopped_because = self.stopped_because or reason

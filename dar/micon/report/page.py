@@ -1,0 +1,100 @@
+"""Putting the page together."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jinja2
+
+import dar
+from dar.errors import InputError
+from dar.files import write_atomically
+from dar.micon.cases import CaseKey, read_cases
+from dar.micon.comparison import compare_runs
+from dar.micon.project import Project
+from dar.micon.report.chart import COLOURS, draw_chart
+from dar.micon.report.gallery import Gallery
+from dar.micon.results import Totals, judges_of, prompts_of
+from dar.micon.rubric import DIMENSIONS, RUBRICS
+from dar.micon.run_folders import Run, load_run
+from dar.micon.tables import interval_text
+
+
+def write_report(
+    project: Project,
+    names: Sequence[str],
+    out: Path,
+    *,
+    note: str | None = None,
+    checks: Mapping[str, Mapping[CaseKey, str]] | None = None,
+    allow_outside_refs: bool = False,
+) -> None:
+    """Shows the runs `names`, judged or not, against the first of them.
+
+    `note` is a banner for the top. `checks[name][task, case id]` is a line to show under that picture.
+    """
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise InputError(f"{out}: the report is a web page. Give --out a file name that ends in .html.")
+    runs = [_existing_run(project, name) for name in dict.fromkeys(names)]
+    cases, warnings = read_cases(project, allow_outside_refs=allow_outside_refs)
+    gallery = Gallery(project, runs, cases, checks or {}, out.absolute().parent)
+    judged = [index for index, run in enumerate(runs) if run.scored()]
+    if not gallery.cases and not judged:
+        raise InputError(" ".join([f"No pictures of {', '.join(names)} in {project.generations_root}.", *warnings]))
+    comparison = None
+    if judged:
+        try:
+            comparison = compare_runs(project, [runs[index] for index in judged])
+            warnings += comparison.warnings
+        except InputError as error:
+            warnings.append(str(error))
+    colours = [COLOURS[index % len(COLOURS)] for index in range(len(runs))]
+    judged_colours = [colours[index] for index in judged]
+
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    parts = templates.get_template("page.html").generate(
+        version=dar.__version__,
+        note=note,
+        warnings=warnings,
+        runs=[_describe(run, colour) for run, colour in zip(runs, colours, strict=True)],
+        comparison=comparison,
+        judged_colours=judged_colours,
+        interval_text=interval_text,
+        chart=draw_chart(comparison, judged_colours) if comparison else None,
+        rubrics={task: _describe_rubric(task) for task in dict.fromkeys(case.task for case in gallery.cases)},
+        cards=gallery.cards(),
+    )
+    write_atomically(out, b"".join(part.encode(errors="replace") for part in parts))
+
+
+def _existing_run(project: Project, name: str) -> Run:
+    run = load_run(project, name)
+    if not run.results and not project.generation_folder(run.name).is_dir():
+        raise InputError(
+            f"There is no run named {name!r}. "
+            f"Folders in {project.generations_root}: {', '.join(project.generation_names()) or 'none'}."
+        )
+    return run
+
+
+def _describe(run: Run, colour: str) -> dict[str, object]:
+    totals = Totals.of(run.results)
+    return {
+        "label": run.label,
+        "colour": colour,
+        "mean": totals.mean,
+        "coverage": totals.coverage() if run.results else None,
+        "judges": judges_of(run.results),
+        "prompts": prompts_of(run.results),
+    }
+
+
+def _describe_rubric(task: str) -> dict[str, object]:
+    rubric = RUBRICS[task]
+    dimensions = [
+        {"letter": letter, "name": DIMENSIONS[letter], "checkpoints": [vars(each) for each in checkpoints]}
+        for letter, checkpoints in rubric.dimensions.items()
+    ]
+    return {"title": rubric.title, "dimensions": dimensions}
