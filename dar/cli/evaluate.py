@@ -117,7 +117,8 @@ def _show(name: str, outcome: "Outcome") -> bool:
     print_table(rows)
     print(f"{total.coverage()}. {counted(outcome.sent, 'request')} sent, {outcome.reused} answered from saved replies.")
     if total.failed and (official := official_mean(results)):
-        print(f"The official evaluator also scores unreadable verdicts, and gets {official[0]:.2f} over {official[1]}.")
+        figure = f"{official[0]:.2f} over {counted(official[1], 'case')}"
+        print(f"By the official evaluator's own reading, which gives some failed cases a score: {figure}.")
     print(f"Results: {outcome.folder}")
     failed = [result for result in results if result.status == "failed"]
     for result in failed[:_FAILURES_SHOWN]:

@@ -1,0 +1,107 @@
+"""`dar compare`."""
+
+import csv
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from dar.micon.cases import TASKS
+from dar.micon.comparison import paired_difference
+from dar.micon.results import CaseResult
+from tests.micon.bench import OBJECT, STORY, edit, scored
+
+
+@pytest.fixture
+def two_runs(bench):
+    """`on` gains 12 in three object cases and loses 4 in a story. Its last case failed."""
+    bench.store("off", [*(scored(OBJECT, number, ["A_check_1"]) for number in range(4)), scored(STORY, 1)])
+    failed = CaseResult.failed((OBJECT, "case_0003"), "No reply.")
+    bench.store("on", [*(scored(OBJECT, number) for number in range(3)), failed, scored(STORY, 1, ["A_check_1"])])
+
+
+def table(bench, *runs):
+    finished = bench.dar("compare", *runs, "--format", "csv")
+    return {row[0]: row[1:] for row in csv.reader(finished.out.splitlines())}
+
+
+def test_it_covers_the_shared_cases_weighted_by_case(bench, two_runs):
+    rows = table(bench, "off", "on")
+    assert rows[OBJECT] == ["3", "88.0000", "100.0000", "12.0000", "12.0000", "12.0000"]
+    assert rows[STORY] == ["1", "100.0000", "96.0000", "-4.0000", "", ""]
+    assert rows[TASKS[1]] == ["0", "", "", "", "", ""]
+    assert rows["average"][:4] == ["4", "91.0000", "99.0000", "8.0000"]
+
+
+def test_the_terminal_table_says_what_was_left_out(bench, two_runs):
+    finished = bench.dar("compare", "off", "on")
+    assert finished.status == 0
+    assert "Average 91.00 99.00 +8.00 [+0.00, +12.00] 4" in " ".join(finished.out.split())
+    assert "too few" in finished.out
+    assert "4 of 5 cases scored, 1 failed (with those as 0 the mean is 79.20)" in finished.err
+
+
+def test_markdown_and_latex_have_the_papers_columns_and_keep_names_as_text(bench):
+    name = "=a_b|c&50%"
+    bench.store("off", [scored(TASKS[2], 1, ["A_check_1"]), scored(TASKS[3], 1)])
+    bench.store(name, [scored(TASKS[2], 1), scored(TASKS[3], 1)])
+    markdown = bench.dar("compare", "off", name, "--format", "markdown").out.splitlines()
+    assert markdown[0] == "| Model | Object | Spatial | Attribute | Component | FG/BG | Story | Average |"
+    assert markdown[2] == "| off | - | - | 100.00 | 88.00 | - | - | 94.00 |"
+    assert markdown[3].startswith(r"| =a\_b\|c\&50% | ")
+    latex = bench.dar("compare", "off", name, "--format", "latex").out
+    assert r"=a\_b\textbar{}c\&50\% & -- & -- & $100.00$ & $100.00$ & -- & -- & $100.00$ \\" in latex
+    assert r"95 \% interval" in latex
+    assert table(bench, "off", name)["task"][2] == f"'{name}"
+
+
+def test_the_interval_is_paired_and_agrees_with_normal_theory():
+    generator = np.random.default_rng(1)
+    first = generator.uniform(0, 100, 1043)
+    gains = generator.normal(1, 5, 1043)
+    difference = paired_difference(first, first + gains)
+    half_width = 1.96 * gains.std() / np.sqrt(1043)
+    assert difference.interval == pytest.approx((gains.mean() - half_width, gains.mean() + half_width), abs=0.015)
+    assert difference.excludes_zero
+    assert difference == paired_difference(first, first + gains)
+    assert not paired_difference(first, first + gains - gains.mean()).excludes_zero
+
+
+@pytest.mark.parametrize(("gains", "reading"), [(25, "more than noise"), (1, "may be noise")])
+def test_it_says_whether_the_gain_is_more_than_noise(bench, gains, reading):
+    bench.store("off", [scored(OBJECT, number, ["A_check_1"] * (number < gains)) for number in range(30)])
+    bench.store("on", [scored(OBJECT, number) for number in range(30)])
+    assert reading in bench.dar("compare", "off", "on").out
+
+
+def test_each_task_comes_from_its_newest_run_unless_a_folder_is_given(bench):
+    oldest = bench.store("demo", [scored(OBJECT, 1, "all"), scored(STORY, 1)])
+    bench.store("demo", [scored(OBJECT, 1), CaseResult.missing((STORY, "case_0001"))])
+    assert table(bench, oldest, "demo")["average"][:3] == ["2", "50.0000", "100.0000"]
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        (lambda bench: None, ""),
+        (lambda bench: bench.set_defaults(temperature=0.7), "The judges differ"),
+        (lambda bench: edit(bench.case_file, "goal: Every", "goal: Each"), "The prompts differ in 1 request"),
+        (lambda bench: Image.new("RGB", (8, 8)).save(bench.picture), "1 picture of demo changed after judging"),
+    ],
+)
+def test_it_warns_when_the_runs_are_not_comparable(bench, judge, change, warning):
+    bench.copy_generations("other")
+    bench.evaluate()
+    change(bench)
+    bench.evaluate(name="other")
+    warnings = bench.dar("compare", "demo", "other").err.splitlines()
+    assert [warning in line for line in warnings] == [True] * bool(warning)
+
+
+def test_runs_that_are_unjudged_or_share_nothing_are_errors(bench):
+    bench.store("off", [scored(OBJECT, 1)])
+    bench.store("on", [scored(OBJECT, 2)])
+    for other, cause in [("on", "No case has a score in every run"), ("demo", "dar evaluate demo")]:
+        finished = bench.dar("compare", "off", other)
+        assert finished.status == 2
+        assert cause in finished.err
