@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from dar.cli.compare import compare
+from dar.cli.demo import demo
 from dar.cli.evaluate import evaluate
 from dar.cli.generate import generate
 from dar.cli.report import report
@@ -18,6 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # Its tracebacks can show local variables, API keys among them.
     rich_markup_mode=None,
 )
+app.command()(demo)
 app.command()(generate)
 app.command()(evaluate)
 app.command()(compare)

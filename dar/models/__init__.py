@@ -39,9 +39,10 @@ def load(
     placement = Placement.choose(device, dtype, offload, quantize)
     kind = identify(folder_or_hub_id)
     if kind == OMNIGEN2:
-        from dar.models.omnigen2 import loading as omnigen2
+        from dar.models import omnigen2
+        from dar.models.omnigen2.loading import load_omnigen2
 
-        files, load_folder = omnigen2.HUB_FILES, omnigen2.load_omnigen2
+        files, load_folder = omnigen2.HUB_FILES, load_omnigen2
     elif kind == BAGEL:
         from dar.models import bagel
 

@@ -28,14 +28,18 @@ def identify(model: str | os.PathLike[str]) -> str:
 
 def fetch(model: str | os.PathLike[str], patterns: list[str]) -> Path:
     """The local folder, after downloading the files that match `patterns` if `model` is a hub id."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
+    if folder := local_folder(model):
         return folder
     name = os.fspath(model)
-    if folder.exists() or not isinstance(model, str) or name.count("/") != 1 or name[0] in "./~":
+    if Path(model).exists() or not isinstance(model, str) or name.count("/") != 1 or name[0] in "./~":
         raise InputError(f"{model} is not a folder. Name a checkpoint's folder, or a hub id such as OmniGen2/OmniGen2.")
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # Which HTTP library's errors come through depends on the hub client's version.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(f"{model} is not a folder, and downloading it from the hub failed: {reason}") from error
+
+
+def local_folder(model: str | os.PathLike[str]) -> Path | None:
+    folder = Path(model).expanduser()
+    return folder.resolve() if folder.is_dir() else None

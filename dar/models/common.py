@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import pydantic
 import torch
 from diffusers.utils.torch_utils import randn_tensor
@@ -51,3 +52,10 @@ def draw_noise(
 def require_finite(latents: torch.Tensor) -> None:
     if not latents.isfinite().all():
         raise NonFiniteError(latents.dtype)
+
+
+def to_picture(pixels: np.ndarray, dtype: torch.dtype) -> Image.Image:
+    """From (height, width, 3) in 0 to 1. Other pipelines would turn NaN into a black picture."""
+    if not np.isfinite(pixels).all():
+        raise NonFiniteError(dtype)
+    return Image.fromarray((pixels * 255).round().astype(np.uint8))

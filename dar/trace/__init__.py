@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
     from dar.images import Picture
 
-__all__ = ["RECORD", "ReferenceMap", "Trace"]
+__all__ = ["RECORD", "TRACE_SUFFIX", "ReferenceMap", "Trace"]
+
+# In place of a picture's suffix. No evaluator takes such a file for a generation.
+TRACE_SUFFIX = ".trace.safetensors"
 
 _Contents = tuple[np.ndarray, list[ReferenceMap]]
 

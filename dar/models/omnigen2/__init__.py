@@ -1,1 +1,9 @@
 """OmniGen2 on current libraries, from the official checkpoint's files."""
+
+HUB_FILES = [
+    "model_index.json",
+    "processor/*.txt",
+    "processor/*.jinja",
+    *(f"{part}/*.json" for part in ("transformer", "vae", "mllm", "scheduler", "processor")),
+    *(f"{part}/*.safetensors" for part in ("transformer", "vae", "mllm")),
+]

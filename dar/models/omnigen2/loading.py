@@ -15,12 +15,6 @@ from dar.models.omnigen2.pipeline import OmniGen2Pipeline
 from dar.models.omnigen2.transformer import OmniGen2Transformer
 from dar.models.weights import load_weights, read_json, weight_files
 
-HUB_FILES = [
-    "model_index.json",
-    "processor/*.txt",
-    *(f"{part}/*.json" for part in ("transformer", "vae", "mllm", "scheduler", "processor")),
-    *(f"{part}/*.safetensors" for part in ("transformer", "vae", "mllm")),
-]
 _DECODER_SIZES = (
     "vocab_size",
     "hidden_size",

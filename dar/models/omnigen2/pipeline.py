@@ -16,7 +16,7 @@ from dar.errors import InputError
 from dar.images import Picture
 from dar.models.common import draw_noise, open_pictures, parse_settings, require_finite
 from dar.models.omnigen2.guidance import Guidance
-from dar.models.omnigen2.settings import Settings, flow_times
+from dar.models.omnigen2.settings import Settings, check_prompt_length, flow_times
 
 # The text that OmniGen2 was trained to see, from VectorSpaceLab/OmniGen2 (Apache-2.0).
 CHAT_TEMPLATE = (
@@ -98,11 +98,7 @@ class OmniGen2Pipeline(DiffusionPipeline, Lumina2LoraLoaderMixin):
     def encode_prompt(self, prompt: str, max_sequence_length: int = 1024) -> Tensor:
         """(1, tokens, features)"""
         ids = self.tokenizer(CHAT_TEMPLATE.format(prompt=prompt), return_tensors="pt").input_ids
-        if ids.shape[1] > max_sequence_length:
-            raise InputError(
-                f"The text {prompt[:30]!r}... takes {ids.shape[1]} tokens with its template, over the limit of "
-                f"{max_sequence_length} (max_sequence_length). Shorten it."
-            )
+        check_prompt_length(prompt, ids.shape[1], max_sequence_length)
         device = self._execution_device
         return self.text_encoder(input_ids=ids.to(device), use_cache=False).last_hidden_state.to(device)
 

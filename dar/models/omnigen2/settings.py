@@ -85,3 +85,11 @@ def flow_times(steps: int, latent_pixels: int, shifted: bool) -> list[float]:
     """`steps` + 1 times from 0 (noise) to 1. The shift spends more steps on noise in larger pictures."""
     shift = math.sqrt(latent_pixels) / 40 if shifted else 1.0
     return [u / (shift - shift * u + u) for u in (step / steps for step in range(steps))] + [1.0]
+
+
+def check_prompt_length(text: str, tokens: int, limit: int) -> None:
+    if tokens > limit:
+        raise InputError(
+            f"The text {text[:30]!r}... takes {tokens} tokens with its template, over the limit of {limit} "
+            "(max_sequence_length). Shorten it."
+        )

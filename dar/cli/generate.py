@@ -1,0 +1,178 @@
+"""`dar generate`"""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dar.cli.micon_options import AllowOutsideRefs, Root, warn
+from dar.config import Config
+from dar.errors import InputError, bullets
+from dar.run.recipe import Recipe
+
+_DEFAULT = Config()
+
+
+def _option(help_text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help_text, **more)
+
+
+def generate(
+    model: Annotated[str, _option("A checkpoint's folder or hub id: OmniGen2, BAGEL or a diffusers pipeline.")],
+    prompt: Annotated[str | None, _option("One picture: what to make.")] = None,
+    ref: Annotated[list[Path] | None, _option("One picture: a reference. Repeat it, in order.")] = None,
+    out: Annotated[Path | None, _option("One picture: the PNG to write.")] = None,
+    name: Annotated[str | None, _option("A project: the run's folder under outputs/generations.")] = None,
+    root: Root = None,
+    task: Annotated[list[str] | None, _option("A project: only this task. May be repeated.")] = None,
+    limit: Annotated[int | None, _option("A project: only the first N cases of each task.", min=1, metavar="N")] = None,
+    skip_invalid: Annotated[bool, _option("Go on without the cases that have problems.", "--skip-invalid")] = False,
+    allow_outside_refs: AllowOutsideRefs = False,
+    overwrite: Annotated[bool, _option("Replace pictures that were made in another way.", "--overwrite")] = False,
+    seed: Annotated[int, _option("A project derives each case's seed from it.")] = 0,
+    settings: Annotated[
+        list[str] | None, _option("A model's setting, such as height=768.", "--set", metavar="SETTING=VALUE")
+    ] = None,
+    no_dar: Annotated[bool, _option("Run the stock model.", "--no-dar")] = False,
+    gamma: Annotated[float, _option("DAR's strength.")] = _DEFAULT.gamma,
+    tau_high: Annotated[float, _option("Boost keys that score at least this.")] = _DEFAULT.tau_high,
+    tau_low: Annotated[float, _option("Suppress keys that score at most this.")] = _DEFAULT.tau_low,
+    queries: Annotated[int, _option("Target rows to sample.")] = _DEFAULT.queries,
+    scope: Annotated[str, _option("Normalise scores per_reference or joint.")] = _DEFAULT.scope,
+    layers: Annotated[str | None, _option("Layers to act in, such as 0-7,12. Default: all.")] = None,
+    interval: Annotated[str, _option("Flow times to act at; 0 is noise.", metavar="START,STOP")] = "0,1",
+    backend: Annotated[str, _option("DAR's kernels: auto, triton, torch or reference.")] = _DEFAULT.backend,
+    trace: Annotated[bool, _option("Save what DAR did beside each picture.", "--trace")] = False,
+    device: Annotated[str | None, _option("cpu, cuda, cuda:1, mps, or balanced to spread over all GPUs.")] = None,
+    dtype: Annotated[str | None, _option("Default: bfloat16 on a GPU that has it, else float32.")] = None,
+    offload: Annotated[str | None, _option("model or group: keep weights on the CPU until they are needed.")] = None,
+    quantize: Annotated[str | None, _option("int8 or fp8 weights, through torchao.")] = None,
+    attention: Annotated[str | None, _option("One of diffusers' attention backends, such as flash or sage.")] = None,
+    compile_blocks: Annotated[bool, _option("Compile the transformer's blocks.", "--compile")] = False,
+    upstream: Annotated[Path | None, _option("Run the code in this checkout of OmniGen2 or BAGEL.")] = None,
+) -> None:
+    """Make one picture (--prompt, --ref, --out) or a MICON-Bench run (--name, --root). DAR is on unless --no-dar."""
+    config = Config(gamma, tau_high, tau_low, queries, scope, _layers(layers), _interval(interval), backend)
+    if no_dar and config != _DEFAULT:
+        raise InputError("--no-dar turns DAR off, so its options would do nothing. Leave out one or the other.")
+    recipe = Recipe(
+        model,
+        None if no_dar else config,
+        dict(map(_setting, settings or ())),
+        seed=seed,
+        upstream=upstream,
+        device=device,
+        dtype=dtype,
+        offload=offload,
+        quantize=quantize,
+        attention=attention,
+        compile=compile_blocks,
+        trace=trace,
+    )
+    if prompt is not None and out and not (name or root or task or limit):
+        succeeded = _one_picture(recipe, prompt, ref or [], out, overwrite)
+    elif name is not None and prompt is None and not (ref or out):
+        choice = {"skip_invalid": skip_invalid, "overwrite": overwrite, "allow_outside_refs": allow_outside_refs}
+        succeeded = _project(recipe, root, name, tasks=task, limit=limit, **choice)
+    else:
+        raise InputError("Give either --prompt, --ref and --out for one picture, or --name and --root for a project.")
+    if not succeeded:
+        raise typer.Exit(1)
+
+
+def _one_picture(recipe: Recipe, prompt: str, references: list[Path], out: Path, overwrite: bool) -> bool:
+    from dar.run.single import generate_picture
+
+    if recipe.config and not references:
+        warn("There is no --ref, so DAR has nothing to rebalance.")
+    if why := generate_picture(recipe, prompt, references, out, overwrite):
+        warn(why, "Failed")
+        return False
+    print(f"Wrote {out}")
+    return True
+
+
+def _project(recipe: Recipe, root: Path | None, name: str, **choice: Any) -> bool:
+    from dar.micon.project import Project
+
+    project = Project.open(root)
+    project.generation_folder(name)  # A bad name fails before the seconds that importing torch takes.
+
+    from dar.run.benchmark import generate_project
+    from dar.run.plan import Selection
+
+    with progress_bar(name) as progress:
+        summary = generate_project(recipe, project, name, Selection(**choice), progress)
+    if summary is None:
+        return True
+    if summary.replaced_to:
+        print(f"The earlier pictures were moved to {summary.replaced_to}")
+    if summary.skipped:
+        warn(bullets(summary.skipped), "Skipped")
+    if summary.failed:
+        warn(bullets(f"{label}: {why}" for label, why in summary.failed.items()), "Failed")
+    print(
+        f"{summary.generated} generated, {summary.kept} already there, {len(summary.failed)} failed: {summary.folder}"
+    )
+    return not summary.failed
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Starts at the first call, so that loading does not count toward the time left. In a log, a line a minute."""
+    from tqdm import tqdm
+
+    bars: list[Any] = []
+
+    def show(finished: int, total: int) -> None:
+        if not bars:
+            seconds = 0.1 if sys.stderr.isatty() else 60
+            bars.append(tqdm(desc=label, total=total, unit="picture", mininterval=seconds, maxinterval=60, smoothing=0))
+        bars[0].update(finished - bars[0].n)
+
+    try:
+        yield show
+    finally:
+        for bar in bars:
+            bar.close()
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    """JSON, Python's spellings and bare lists such as 0,0.8 are read as such; a prompt is always text."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"--set takes SETTING=VALUE, as in --set height=768, not {text!r}.")
+    name = name.strip().replace("-", "_")
+    if "prompt" in name:
+        return name, value
+    spelled = {"none": "null", "true": "true", "false": "false"}.get(value.lower(), value)
+    for candidate in (spelled, f"[{spelled.strip('()')}]"):
+        try:
+            return name, json.loads(candidate)
+        except ValueError:
+            continue
+    return name, value
+
+
+def _layers(text: str | None) -> tuple[int, ...] | None:
+    if text is None or text == "all":
+        return None
+    try:
+        ranges = [[int(end) for end in part.split("-", 1)] for part in text.split(",")]
+        if any(not 0 <= ends[0] <= ends[-1] < 10_000 for ends in ranges):
+            raise ValueError
+    except ValueError:
+        raise InputError(f"--layers takes indices and rising ranges, as in 0-7,12, not {text!r}.") from None
+    return tuple(layer for ends in ranges for layer in range(ends[0], ends[-1] + 1))
+
+
+def _interval(text: str) -> tuple[float, float]:
+    try:
+        start, stop = map(float, text.strip("()[]").split(","))
+    except ValueError:
+        raise InputError(f"--interval takes START,STOP, as in 0,0.5, not {text!r}.") from None
+    return start, stop

@@ -1,0 +1,1 @@
+"""Generating with any model: opening it, the resumable loop, and several processes."""

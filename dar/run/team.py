@@ -1,0 +1,137 @@
+"""Several processes that share out a run, under `torchrun`, `accelerate launch` or any launcher that sets RANK.
+
+They share only the launcher's key-value store. With no process group, no collective can time out while one process
+is slow, and a faster GPU simply takes more cases.
+"""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+from dar.errors import DARError
+
+_POLL_SECONDS = 0.1
+_HEARTBEAT_SECONDS = 5.0
+# A thread beats even while its process computes, so a silence this long means that the process is gone.
+_SILENCE_SECONDS = 600.0
+
+
+class Team:
+    """With one process, the store is a local one and nothing waits."""
+
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        self._store, self.rank, self.size = store, rank, size
+        self._last_heard: dict[int, tuple[int, float]] = {}
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def post(self, name: str, value: Any = None) -> None:
+        self._store.set(name, json.dumps(value))
+
+    def posted(self, name: str) -> bool:
+        return self._store.check([name])
+
+    def read(self, name: str) -> Any:
+        return json.loads(self._store.get(name))
+
+    def count(self, name: str, step: int = 0) -> int:
+        return self._store.add(name, step)
+
+    def take_turns(self, items: list[Any]) -> Iterator[Any]:
+        """Each item goes to exactly one process: the first that asks."""
+        while (index := self.count("taken", 1) - 1) < len(items):
+            yield items[index]
+
+    def wait_for(self, name: str, rank: int) -> Iterator[None]:
+        """Yields now and then, until `name` is posted or process `rank` is gone."""
+        while not self.posted(name) and not self._gone(rank):
+            yield
+            time.sleep(_POLL_SECONDS)
+
+    def receive(self, name: str) -> Any:
+        """What the leader posts under `name`, or None if it stopped first."""
+        for _ in self.wait_for(name, 0):
+            pass
+        return self.read(name) if self.posted(name) else None
+
+    def _gone(self, rank: int) -> bool:
+        beats = self.count(f"beats/{rank}")
+        if self._last_heard.get(rank, (None,))[0] != beats:
+            self._last_heard[rank] = beats, time.monotonic()
+        return self.posted(f"left/{rank}") or time.monotonic() - self._last_heard[rank][1] > _SILENCE_SECONDS
+
+    def _beat(self, stop: threading.Event) -> None:
+        with suppress(RuntimeError):  # The store has closed.
+            while not stop.wait(_HEARTBEAT_SECONDS):
+                self.count(f"beats/{self.rank}", 1)
+
+    def _leave(self) -> None:
+        """All leave together: torchrun gives a node that ends early five minutes, and the leader may host the store."""
+        if self.leads:
+            self.post("left/0")
+            for rank in range(1, self.size):
+                for _ in self.wait_for(f"left/{rank}", rank):
+                    pass
+        else:
+            self.receive("left/0")
+            self.post(f"left/{self.rank}")
+
+
+def process_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+@contextmanager
+def join_team() -> Iterator[Team]:
+    import torch.distributed as dist
+
+    if process_count() == 1:
+        yield Team(_LocalStore(), 0, 1)
+        return
+    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(minutes=30)))
+    # A launcher keeps its store when it restarts the processes, and a program may make several runs.
+    attempt = f"dar/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    team = Team(dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/runs/{rank}', 1)}", store), rank, size)
+    stop = threading.Event()
+    threading.Thread(target=team._beat, args=(stop,), daemon=True).start()
+    try:
+        yield team
+    except DARError:
+        if team.leads:
+            team._leave()
+        else:
+            team.post(f"left/{rank}")
+        raise
+    else:
+        team._leave()
+    finally:
+        stop.set()
+
+
+class _LocalStore:
+    """The part of torch's Store that a team uses. Not every build of torch has torch.distributed."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, Any] = {}
+        self._lock = threading.Lock()
+
+    def set(self, name: str, value: str) -> None:
+        self._values[name] = value
+
+    def get(self, name: str) -> str:
+        return self._values[name]
+
+    def check(self, names: list[str]) -> bool:
+        return all(name in self._values for name in names)
+
+    def add(self, name: str, step: int) -> int:
+        with self._lock:
+            self._values[name] = self._values.get(name, 0) + step
+            return self._values[name]
