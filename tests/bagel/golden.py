@@ -79,3 +79,7 @@ class Case:
 
 
 TWO_REFS = Case("two_refs")
+
+
+def relative_error(actual, expected):
+    return float((actual.float().cpu() - expected).norm() / expected.norm())

@@ -9,7 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from dar.errors import InputError, bullets
 from dar.models.bagel.names import LM_HEAD
@@ -21,12 +30,21 @@ LLM_CONFIG, VIT_CONFIG = "llm_config.json", "vit_config.json"
 Shapes = dict[str, list[int]]
 
 
-class LanguageConfig(BaseModel):
-    vocab_size: PositiveInt
+class _Widths(BaseModel):
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
+
+    @model_validator(mode="after")
+    def _whole_heads(self) -> "_Widths":
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError("hidden_size must be a multiple of num_attention_heads")
+        return self
+
+
+class LanguageConfig(_Widths):
+    vocab_size: PositiveInt
+    num_hidden_layers: PositiveInt
     num_key_value_heads: PositiveInt
     rms_norm_eps: PositiveFloat = 1e-6
     # transformers 5 saves it one level down.
@@ -37,12 +55,12 @@ class LanguageConfig(BaseModel):
     # Other values would load without complaint and give other pictures.
     hidden_act: Literal["silu"] = Field("silu", exclude=True)
     rope_scaling: None = Field(None, exclude=True)
+    rope_type: Literal["default"] = Field(
+        "default", validation_alias=AliasPath("rope_parameters", "rope_type"), exclude=True
+    )
 
 
-class VisionConfig(BaseModel):
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_attention_heads: PositiveInt
+class VisionConfig(_Widths):
     patch_size: PositiveInt
     layer_norm_eps: PositiveFloat = 1e-6
     hidden_act: Literal["gelu_pytorch_tanh", "gelu"] = "gelu_pytorch_tanh"

@@ -8,19 +8,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dar.models.bagel.linear import Linear
+
 
 def rotation(positions: Tensor, head_dim: int, theta: float) -> Tensor:
-    """(rows,) positions -> (rows, 2, head_dim) in float32: the factors of a head, and of its swapped halves."""
+    """(rows,) positions -> (rows, 1, 2 * head_dim) in float32: the factors of a head, then of its swapped halves."""
     exponents = torch.arange(0, head_dim, 2, dtype=torch.float32, device=positions.device) / head_dim
-    angles = positions[:, None].float() * (1 / theta**exponents)
+    angles = positions[:, None, None].float() * (1 / theta**exponents)
     cos, sin = angles.cos(), angles.sin()
-    return torch.cat([cos, cos, -sin, sin], dim=1).unflatten(1, (2, head_dim))
+    return torch.cat([cos, cos, -sin, sin], dim=-1)
 
 
 def _rotate(heads: Tensor, turn: Tensor) -> Tensor:
     first, second = heads.chunk(2, dim=-1)
     swapped = torch.cat([second, first], dim=-1)
-    return (heads * turn[:, :1]).addcmul_(swapped, turn[:, 1:]).to(heads.dtype)
+    cos, sin = turn.chunk(2, dim=-1)
+    return (heads * cos).addcmul_(swapped, sin).to(heads.dtype)
 
 
 class BeforeAttention(nn.Module):
@@ -30,9 +33,9 @@ class BeforeAttention(nn.Module):
         super().__init__()
         self.head_dim = width // heads
         self.input_layernorm = nn.RMSNorm(width, eps)
-        self.q_proj = nn.Linear(width, width)
-        self.k_proj = nn.Linear(width, kv_heads * self.head_dim)
-        self.v_proj = nn.Linear(width, kv_heads * self.head_dim)
+        self.q_proj = Linear(width, width)
+        self.k_proj = Linear(width, kv_heads * self.head_dim)
+        self.v_proj = Linear(width, kv_heads * self.head_dim)
         self.q_norm = nn.RMSNorm(self.head_dim, eps)
         self.k_norm = nn.RMSNorm(self.head_dim, eps)
 
@@ -49,11 +52,11 @@ class AfterAttention(nn.Module):
 
     def __init__(self, width: int, mlp_width: int, eps: float) -> None:
         super().__init__()
-        self.o_proj = nn.Linear(width, width, bias=False)
+        self.o_proj = Linear(width, width, bias=False)
         self.post_attention_layernorm = nn.RMSNorm(width, eps)
-        self.gate_proj = nn.Linear(width, mlp_width, bias=False)
-        self.up_proj = nn.Linear(width, mlp_width, bias=False)
-        self.down_proj = nn.Linear(mlp_width, width, bias=False)
+        self.gate_proj = Linear(width, mlp_width, bias=False)
+        self.up_proj = Linear(width, mlp_width, bias=False)
+        self.down_proj = Linear(mlp_width, width, bias=False)
 
     def forward(self, hidden: Tensor, attended: Tensor) -> Tensor:
         hidden = self.o_proj(attended).add_(hidden)

@@ -26,8 +26,8 @@ class BagelAttention(nn.Module, AttentionModuleMixin):
         super().__init__()
         self.processor = BagelAttnProcessor()
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *, causal: bool, branch: int) -> Tensor:
-        """`branch`, the context's place in the plan, is there for hooks."""
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *, causal: bool, branch: int | None) -> Tensor:
+        """`branch` is for hooks: the context's place in a denoising plan, or None if the keys are the cache's own."""
         return self.processor(query, key, value, causal and query.shape[1] > 1)  # A lone token needs no mask.
 
 
@@ -63,7 +63,9 @@ class BagelLayer(nn.Module):
         keys, values = plan.keys_and_values(context, self.index, like=key[0])
         torch.cat(key, out=keys[context.length :])
         torch.cat(value, out=values[context.length :])
-        attended = self.attention(torch.cat(query)[None], keys[None], values[None], causal=plan.text, branch=branch)
+        attended = self.attention(
+            torch.cat(query)[None], keys[None], values[None], causal=plan.text, branch=None if plan.kept else branch
+        )
         return attended[0].flatten(1)
 
 

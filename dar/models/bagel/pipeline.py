@@ -9,17 +9,16 @@ from diffusers import AutoencoderKL, DiffusionPipeline
 from PIL import Image
 from torch import Tensor
 
-from dar.errors import InputError
 from dar.images import Picture
 from dar.models.bagel import guidance
 from dar.models.bagel.denoiser import Denoiser
 from dar.models.bagel.names import LM_HEAD
 from dar.models.bagel.output import BagelOutput, StepCallback, after_step, as_images
 from dar.models.bagel.prefill import EncodedPicture, Item, prefill, read_ids
-from dar.models.bagel.request import Request, make_request
+from dar.models.bagel.request import THINK_INSTRUCTION, Request, check_length, make_request
 from dar.models.bagel.resize import Fit, to_pixels
 from dar.models.bagel.settings import Settings
-from dar.models.bagel.thinking import THINK_INSTRUCTION, think
+from dar.models.bagel.thinking import think
 from dar.models.bagel.tokenizer import BagelTokenizer
 from dar.models.bagel.transformer import BagelTransformer
 from dar.models.bagel.vae import decode, encode
@@ -71,7 +70,9 @@ class BagelPipeline(DiffusionPipeline):
             callback_on_step_end: Gets (pipeline, step, timestep, {"latents": ...}) and may return other latents.
             settings: The fields of `dar.models.bagel.settings.Settings`, among them `height` and `width`.
         """
-        request = make_request(prompt, image, inputs, output_type, settings, self.transformer.config.grid_side)
+        config = self.transformer.config
+        request = make_request(prompt, image, inputs, generator, output_type, settings, config.grid_side)
+        check_length(request, lambda text: len(self.tokenizer.encode(text)), config.max_position_embeddings)
         try:
             denoiser, thought = self._read(request, generator)
             latents = self._denoise(denoiser, request.settings, generator, callback_on_step_end)
@@ -97,17 +98,10 @@ class BagelPipeline(DiffusionPipeline):
         return Denoiser(self.transformer, contexts, request.grid, markers), thought
 
     def _encode(self, request: Request, generator: torch.Generator | None) -> list[Item]:
-        settings = request.settings
-        items = [THINK_INSTRUCTION, *request.items] if settings.think else request.items
-        tokenized = [self.tokenizer.encode(item) if isinstance(item, str) else item for item in items]
-        positions = sum(len(item) if isinstance(item, list) else 2 for item in tokenized)
-        positions += settings.max_think_token_n if settings.think else 0
-        if positions >= (limit := self.transformer.config.max_position_embeddings):
-            raise InputError(
-                f"The texts{' and max_think_token_n' if settings.think else ''} come to {positions} tokens, "
-                f"and BAGEL reads fewer than {limit}. Shorten them."
-            )
-        return [item if isinstance(item, list) else self._see(item, request, generator) for item in tokenized]
+        items = [THINK_INSTRUCTION, *request.items] if request.settings.think else request.items
+        return [
+            self.tokenizer.encode(one) if isinstance(one, str) else self._see(one, request, generator) for one in items
+        ]
 
     def _see(self, picture: Image.Image, request: Request, generator: torch.Generator | None) -> EncodedPicture:
         device, vit = self._execution_device, self.vit.config

@@ -2,10 +2,11 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from PIL import Image
 
 from dar.errors import InputError
@@ -16,6 +17,12 @@ from dar.models.bagel.settings import Settings
 from dar.models.bagel.vae import PIXELS_PER_TOKEN
 from dar.models.common import open_pictures, parse_settings
 
+# The model's fixed input, to the byte, from ByteDance-Seed/Bagel (Apache-2.0).
+THINK_INSTRUCTION = (
+    "You should first think about the planning process in the mind and then generate the image. \n"
+    "The planning process is enclosed within <think> </think> tags, "
+    "i.e. <think> planning process here </think> image here"
+)
 OUTPUT_TYPES = ("pil", "np", "pt", "latent")
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".avif", ".heic", ".tif", ".tiff", ".bmp", ".gif")
 
@@ -39,6 +46,7 @@ def make_request(
     prompt: str | None,
     image: Picture | Sequence[Picture] | None,
     inputs: Sequence[Picture] | None,
+    generator: object,
     output_type: str,
     options: Mapping[str, Any],
     grid_side: int,
@@ -46,6 +54,8 @@ def make_request(
     settings = parse_settings(Settings, options)
     if output_type not in OUTPUT_TYPES:
         raise InputError(f"output_type must be one of {', '.join(OUTPUT_TYPES)}, not {output_type!r}.")
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise InputError(f"generator must be one torch.Generator, not {generator!r}.")
     longest = grid_side * PIXELS_PER_TOKEN
     if max(settings.height or 0, settings.width or 0) > longest:
         raise InputError(
@@ -66,6 +76,19 @@ def make_request(
     else:
         height, width = fit.size(sizes[-1]) if sizes else (longest, longest)
     return Request(items, settings, fit, (height // PIXELS_PER_TOKEN, width // PIXELS_PER_TOKEN))
+
+
+def check_length(request: Request, count_tokens: Callable[[str], int], limit: int) -> None:
+    """The limit is on rotary positions, of which a picture takes two."""
+    settings = request.settings
+    positions = sum(count_tokens(item) if isinstance(item, str) else 2 for item in request.items)
+    if settings.think:
+        positions += count_tokens(THINK_INSTRUCTION) + settings.max_think_token_n
+    if positions >= limit:
+        raise InputError(
+            f"The texts{' and max_think_token_n' if settings.think else ''} come to {positions} tokens, "
+            f"and BAGEL reads fewer than {limit}. Shorten them."
+        )
 
 
 def _items(prompt: object, image: Any, inputs: object) -> list[str | Image.Image]:

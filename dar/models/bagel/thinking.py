@@ -10,13 +10,6 @@ from dar.models.bagel.settings import Settings
 from dar.models.bagel.tokenizer import TEXT_END, TEXT_START, BagelTokenizer
 from dar.models.bagel.transformer import BagelTransformer
 
-# The model's fixed input, to the byte, from ByteDance-Seed/Bagel (Apache-2.0).
-THINK_INSTRUCTION = (
-    "You should first think about the planning process in the mind and then generate the image. \n"
-    "The planning process is enclosed within <think> </think> tags, "
-    "i.e. <think> planning process here </think> image here"
-)
-
 
 def think(
     transformer: BagelTransformer,

@@ -1,0 +1,77 @@
+"""Hooks on the built-in BAGEL, whose contexts know where their references are."""
+
+import threading
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dar.layout import Layout, Span
+from dar.patches import core
+from dar.patches.hooked import refuse_sharding
+
+
+class _Step(threading.local):
+    """The built-in model runs all guidance branches in one call, so their passes are open side by side."""
+
+    def __init__(self) -> None:
+        self.passes: list[Any] = []
+
+
+_step = _Step()
+
+
+class BuiltInWiring:
+    @staticmethod
+    def fits(model: Any) -> bool:
+        return all(hasattr(model, name) for name in ("plan_target", "llm2vae", "layers"))
+
+    def __init__(self, patch: core.Patch, model: Any) -> None:
+        self.patch = patch
+        self.attentions = [layer.attention for layer in model.layers]
+
+    def install(self) -> None:
+        model = self.patch.model
+        self._hooks = [
+            model.register_forward_pre_hook(self._begin, with_kwargs=True),
+            model.register_forward_hook(self._end, always_call=True),
+            *(
+                self.attentions[layer].register_forward_pre_hook(partial(_rebalance, site), with_kwargs=True)
+                for layer, site in self.patch.sites.items()
+            ),
+        ]
+
+    def uninstall(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    @torch.compiler.disable
+    def _begin(self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        refuse_sharding(model)
+        block = args[0] if args else kwargs["block"]
+        _step.passes = []
+        if hasattr(block, "timestep"):  # Only the target has one; the rest is prefill and thinking.
+            target = Span(1, 1 + len(block.latents), grid=block.grid)
+            for context in block.plan.contexts:
+                self.patch.begin(Layout(target, context.references), 1 - block.timestep)
+                _step.passes.append(core._thread.forward)
+
+    @torch.compiler.disable
+    def _end(self, model: torch.nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        passes, _step.passes = _step.passes, []
+        for opened in passes:
+            core._thread.forward = opened
+            self.patch.end(completed=output is not None)  # torch passes None when forward raised.
+
+
+@torch.compiler.disable
+def _rebalance(
+    site: core.Site, attention: torch.nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Tensor, ...], dict[str, Any]] | None:
+    if kwargs["branch"] is None:
+        return None
+    query, key, value = args
+    if _step.passes:  # Else the site says that the model was called in a way that skips its hooks.
+        core._thread.forward = _step.passes[kwargs["branch"]]
+    return (query, site.rebalance(query, key, inplace=True), value), kwargs

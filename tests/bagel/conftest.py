@@ -1,0 +1,53 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import dar
+from dar.run import upstream_bagel
+from tests.bagel import upstream_shims
+from tests.bagel.golden import CHECKPOINT
+
+
+@pytest.fixture
+def load():
+    def load(device="cpu", dtype=torch.float32, **placement):
+        pipe = dar.load(CHECKPOINT, device, dtype, **placement)
+        pipe.set_progress_bar_config(disable=True)
+        return pipe
+
+    return load
+
+
+@pytest.fixture
+def pipe(load):
+    return load()
+
+
+@pytest.fixture
+def checkout():
+    if "DAR_BAGEL_SRC" not in os.environ:
+        pytest.skip("DAR_BAGEL_SRC does not name a checkout of ByteDance-Seed/Bagel")
+    return Path(os.environ["DAR_BAGEL_SRC"])
+
+
+@pytest.fixture
+def open_upstream(checkout, monkeypatch):
+    """Makes upstream run on the CPU in float32 for the length of a test."""
+    upstream_shims.import_upstream(checkout)
+    upstream_shims.use_pytorch_attention()
+    monkeypatch.setattr(upstream_bagel, "require_hardware", lambda device, dtype: None)
+    with upstream_shims.running_on("cpu", torch.float32):
+        yield lambda: upstream_bagel.open_upstream_bagel(checkout, CHECKPOINT, torch.device("cpu"), torch.float32)
+
+
+@pytest.fixture
+def upstream(open_upstream):
+    return open_upstream()
+
+
+@pytest.fixture(params=["built-in", pytest.param("upstream", marks=pytest.mark.upstream)])
+def host(request):
+    """Each of the two things that take the pipeline call."""
+    return request.getfixturevalue("pipe" if request.param == "built-in" else "upstream")
