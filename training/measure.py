@@ -39,7 +39,7 @@ def measure(model: Path = MINIATURE, scenes: Annotated[int, typer.Option(min=1)]
     with dar.apply(pipeline):
         results["on"] = accuracy(pipeline, chosen)
     for name, (right, pixel_error) in results.items():
-        print(f"DAR {name}: {right} of {scenes} right ({right / scenes:.1%}), mean squared error {pixel_error:.5f}")
+        print(f"DAR {name}: {right} of {scenes} right ({right / scenes:.1%}), mean squared error {pixel_error:.6f}")
 
 
 if __name__ == "__main__":
