@@ -90,9 +90,11 @@ def paired_difference(first: Sequence[float], second: Sequence[float]) -> Differ
     if len(gains) < 2:
         return Difference(float(gains.mean()), None)
     generator = np.random.default_rng(0)
-    step = max(1, _DRAWS_AT_ONCE // len(gains))
+    # Few distinct gains occur, and drawing how often each comes up is the same as drawing cases.
+    values, counts = np.unique(gains.round(9), return_counts=True)
+    step = max(1, _DRAWS_AT_ONCE // len(values))
     means = [
-        generator.choice(gains, (min(step, _RESAMPLES - done), len(gains))).mean(axis=1)
+        generator.multinomial(len(gains), counts / len(gains), min(step, _RESAMPLES - done)) @ values / len(gains)
         for done in range(0, _RESAMPLES, step)
     ]
     # Rounded, or gains that cancel would leave an end at 1e-15 and so exclude zero.

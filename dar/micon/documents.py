@@ -12,7 +12,6 @@ from dar.errors import InputError, UnsupportedError
 from dar.files import MEGABYTE, read_text
 
 _MAX_DEPTH = 50
-_MAX_STORED_BYTES = 500 * MEGABYTE
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -71,7 +70,10 @@ def read_json(path: Path, limit: int) -> Any:
 
 def read_stored(path: Path, model: type[Model], version: int) -> Model:
     """A JSON file that `dar` wrote, in a format no newer than `version`."""
-    data = read_json(path, _MAX_STORED_BYTES)
+    try:
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be read ({error}).") from error
     found = data.get("version") if isinstance(data, dict) else None
     if isinstance(found, int) and found > version:
         raise UnsupportedError(f"{path}: its format is version {found}, and this dar reads {version}. Upgrade dar.")

@@ -19,6 +19,7 @@ from dar.micon.project import Project
 from dar.micon.results import CaseResult
 from dar.micon.rubric import RUBRICS
 from dar.micon.run_folders import Run
+from dar.trace import TRACE_SUFFIX, Trace
 
 _LOSSLESS_UP_TO = 96  # Pixels a side. Such pictures are shown enlarged, where compression would show.
 _MANY_PICTURES = 400
@@ -96,11 +97,9 @@ class Gallery:
 
 def _heat(picture: Path, references: list[Image.Image]) -> tuple[list[Json], list[str]]:
     """The heat maps of the trace beside `picture`, or a note on why there are none."""
-    path = picture.with_suffix(".trace.safetensors")
+    path = picture.with_suffix(TRACE_SUFFIX)
     if not path.exists():
         return [], []
-    from dar.trace import Trace
-
     try:
         return [_embedded(overlay) for overlay in Trace.load(path).overlays(references)], []
     except DARError as error:
