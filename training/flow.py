@@ -70,7 +70,8 @@ def train_flow(
 
 
 def _optimizers(transformer: OmniGen2Transformer, text_encoder: Any) -> list[torch.optim.Optimizer]:
-    matrices, others = [], list(text_encoder.parameters())
+    matrices: list[nn.Parameter] = []
+    others = list(text_encoder.parameters())
     for name, weight in transformer.named_parameters():
         in_block = ".attn." in name or ".feed_forward." in name
         (matrices if in_block and weight.ndim == 2 else others).append(weight)

@@ -1,5 +1,6 @@
 """Whether a picture shows what its scene asked for. Stands in for a judge, which the demo cannot download."""
 
+from collections.abc import Collection
 from functools import cache
 from typing import NamedTuple
 
@@ -9,22 +10,23 @@ from PIL import Image
 from dar.demo.scenes import BACKGROUND, FIGURES, RELATIONS, SIDE, Figure, Pair, draw
 from dar.errors import InputError
 
-_HALVES = {
+_HALVES: dict[str, tuple[slice, ...]] = {
     "left": np.s_[:, : SIDE // 2],
     "right": np.s_[:, SIDE // 2 :],
-    "top": np.s_[: SIDE // 2],
-    "bottom": np.s_[SIDE // 2 :],
+    "top": np.s_[: SIDE // 2, :],
+    "bottom": np.s_[SIDE // 2 :, :],
 }
 # Even noise is nearest to something, so the nearest figure must also explain three quarters of what is drawn.
 _MOST_UNEXPLAINED = 0.25
 
 
 class Verdict(NamedTuple):
-    right: bool
+    correct: bool
     seen: str
+    pixel_error: float  # Root mean square against the wanted picture, in levels of 255.
 
     def __str__(self) -> str:
-        return f"{'right' if self.right else 'wrong'}: {self.seen}"
+        return f"{'Correct' if self.correct else 'Wrong'}: {self.seen}. Pixel error {self.pixel_error:.2f}."
 
 
 class _Match(NamedTuple):
@@ -33,17 +35,23 @@ class _Match(NamedTuple):
 
 
 def check(picture: Image.Image, wanted: Pair) -> Verdict:
-    """Right if no other shapes, colours or places are nearer to the picture, by squared error, than those wanted."""
+    """Correct if the wanted shapes, colours and places are nearer to the picture, by squared error, than any others."""
     if picture.size != (SIDE, SIDE):
         raise InputError(f"The check reads pictures of {SIDE}x{SIDE} pixels, not {picture.width}x{picture.height}.")
     ink = _ink(picture)
     readings = {relation: [_nearest(ink, place) for place in places] for relation, places in RELATIONS.items()}
     relation = min(readings, key=lambda name: sum(match.error for match in readings[name]))
     first, second = (match.figure for match in readings[relation])
-    if first is None and second is None:
-        return Verdict(False, "no clear shapes")
-    seen = f"{first or 'no clear shape'} {relation} {second or 'no clear shape'}"
-    return Verdict((first, second, relation) == wanted, seen)
+    seen = (
+        f"{first or 'no clear shape'} {relation} {second or 'no clear shape'}" if first or second else "no clear shapes"
+    )
+    pixel_error = float(np.sqrt(np.square(ink - _ink(wanted.draw())).mean()))
+    return Verdict((first, second, relation) == wanted, seen, pixel_error)
+
+
+def tally(verdicts: Collection[Verdict]) -> str:
+    correct, errors = sum(verdict.correct for verdict in verdicts), [verdict.pixel_error for verdict in verdicts]
+    return f"{correct} of {len(verdicts)} pictures correct, mean pixel error {np.mean(errors):.2f} of 255."
 
 
 def _nearest(ink: np.ndarray, place: str) -> _Match:

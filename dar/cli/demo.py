@@ -1,0 +1,32 @@
+"""`dar demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dar.cli.generate import progress_bar
+
+_REAL_MODELS = """\
+The real models download about 30 GB each, and want a GPU. One picture:
+  dar generate --model OmniGen2/OmniGen2 --ref A.png --ref B.png --prompt "..." --out omnigen2.png
+  dar generate --model ByteDance-Seed/BAGEL-7B-MoT --ref A.png --ref B.png --prompt "..." --out bagel.png
+MICON-Bench, with its configs/ and data/ in the folder micon:
+  dar generate --model OmniGen2/OmniGen2 --root micon --name omnigen2 --no-dar
+  dar generate --model OmniGen2/OmniGen2 --root micon --name omnigen2-dar
+  dar evaluate omnigen2 --root micon
+  dar evaluate omnigen2-dar --root micon
+  dar compare omnigen2 omnigen2-dar --root micon"""
+
+
+def demo(
+    out: Annotated[Path, typer.Option(help="A new or empty folder, or an earlier demo's.")] = Path("dar-demo"),
+) -> None:
+    """Run a bundled miniature model with DAR off and on, and write a report. Needs no GPU and no network."""
+    from dar.demo.run import CAVEAT, run_demo
+
+    print("Combining shapes from two references with a miniature OmniGen2, with DAR off and on.", flush=True)
+    outcome = run_demo(out.expanduser(), progress=progress_bar)
+    print("", *outcome.tallies(), CAVEAT, sep="\n")
+    print(f"\nOpen the report for the pictures and heat maps: {outcome.report.as_uri()}\n")
+    print(_REAL_MODELS)
