@@ -24,6 +24,7 @@ import numpy as np
 from PIL import Image
 
 from dar.micon.cases import STORY, TASKS
+from dar.trace import RECORD, TRACE_SUFFIX, ReferenceMap, Trace
 
 PUBLISHED_CASES = (200, 200, 240, 100, 200, 103)
 RUNS = ("off", "on")
@@ -70,8 +71,14 @@ def picture(side: int) -> bytes:
     return buffer.getvalue()
 
 
+def write_trace(path: Path, references: int, side: int) -> None:
+    score = np.random.default_rng(0).random((side // 16, side // 16), np.float32) ** 8
+    maps = [ReferenceMap(0, image, score, np.ones_like(score)) for image in range(references)]
+    Trace(lambda: (np.zeros(1, RECORD), maps)).save(path)
+
+
 def write_project(root: Path, cases: int, side: int, endpoint: str) -> None:
-    """Tasks have their published shares, and a case has 2.4 references, as in the data set."""
+    """Tasks have their published shares, and a case has 2.4 references, as in the data set. The last run is traced."""
 
     def write(relative: str, content: object) -> None:
         (root / relative).parent.mkdir(parents=True, exist_ok=True)
@@ -79,6 +86,8 @@ def write_project(root: Path, cases: int, side: int, endpoint: str) -> None:
 
     write("data/picture.png", picture(side))
     write("configs/judge_models.yaml", {"judges": [{"name": "lot", "model": "lot", "endpoint": endpoint}]})
+    for count in (2, 3):
+        write_trace(root / f"{count}{TRACE_SUFFIX}", count, side)
     tasks = np.repeat(TASKS, PUBLISHED_CASES)
     stories = []
     for number in range(cases):
@@ -90,6 +99,7 @@ def write_project(root: Path, cases: int, side: int, endpoint: str) -> None:
             path = root / f"outputs/generations/{run}/{task}/{id_}.png"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.symlink_to(root / "data/picture.png")
+        path.with_suffix(TRACE_SUFFIX).symlink_to(root / f"{len(references)}{TRACE_SUFFIX}")
     write(f"data/{STORY}/simple_candidate_template.json", {"cases": stories})
 
 

@@ -83,7 +83,7 @@ class Asker:
                 return read(attempt.reply, cut_off=attempt.cut_off)
             except UnreadableError as error:
                 advice = " It was cut off: raise the judge's `max_tokens`." if attempt.cut_off else ""
-                problem = f"The {request.kind} reply is unreadable: {error}.{advice}"
+                problem = f"The reply on the {request.kind} is unreadable: {error}.{advice}"
         raise NoVerdictError(problem)
 
     def _gives_up(self, error: RequestError, tries_left: int) -> bool:

@@ -41,6 +41,11 @@ class Column:
     means: list[float]  # One for each run.
     differences: list[Difference]  # Each later run minus the first.
 
+    @property
+    def few_cases(self) -> bool:
+        """A bootstrap interval from so few is too narrow."""
+        return self.cases < _FEW_CASES
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -51,7 +56,7 @@ class Comparison:
     def conclusions(self) -> list[str]:
         average, sentences = self.columns[-1], []
         for label, difference in zip(self.labels[1:], average.differences, strict=True):
-            if difference.interval is None or average.cases < _FEW_CASES:
+            if average.few_cases:
                 reading = "That is too few to tell a difference from noise."
             elif difference.excludes_zero:
                 reading = "The 95 % interval excludes 0, so the difference is more than noise from the choice of cases."

@@ -56,7 +56,7 @@ def read_yaml(path: Path, model: type[Model]) -> Model:
     except (yaml.YAMLError, ValueError) as error:
         if isinstance(error, InputError):
             raise
-        raise InputError(f"{path}: not valid YAML: {_yaml_problem(error)}") from error
+        raise InputError(f"{path}: not valid YAML: {_yaml_problem(error, text)}") from error
     return validate({} if data is None else data, model, path)
 
 
@@ -97,17 +97,19 @@ def _field_problem(problem: Any) -> str:
     return f"{f'`{field}`' if field else 'the file'}: {message.removeprefix('Value error, ')}"
 
 
-def _yaml_problem(error: Exception) -> str:
+def _yaml_problem(error: Exception, text: str) -> str:
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return " ".join(str(error).split())
-    hint = ""
-    if "escape" in (error.problem or "") or "hex" in (error.problem or ""):
-        hint = " Put a Windows path in single quotes."
-    elif "cannot start any token" in (error.problem or "") or "tab" in (error.problem or ""):
-        hint = " Indent with spaces, not tabs."
-    elif "mapping values" in (error.problem or ""):
-        hint = " Put text that holds a colon in quotes."
-    return f"line {error.problem_mark.line + 1}: {error.problem}.{hint}"
+    line, problem = error.problem_mark.line, error.problem or ""
+    nearby = "\n".join(text.split("\n")[max(0, line - 1) : line + 1])
+    likely_causes = [
+        ("```" in nearby, " Remove the Markdown fence."),
+        ("\t" in nearby, " Indent with spaces, not tabs."),
+        ("\xa0" in nearby, " Replace the no-break space on or above that line with a plain one."),
+        ("escape" in problem or "hex" in problem, " Put a Windows path in single quotes."),
+        ("mapping values" in problem, " Put text that holds a colon in quotes."),
+    ]
+    return f"line {line + 1}: {problem}.{next((fix for applies, fix in likely_causes if applies), '')}"
 
 
 class _TextLoader(_SafeLoader):

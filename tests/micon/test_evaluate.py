@@ -144,10 +144,13 @@ def test_a_case_with_a_bad_picture_fails_without_a_request(bench, judge, file, c
 
 
 def test_a_jpeg_is_labelled_by_its_content(bench, judge):
-    Image.new("RGB", (8, 8)).save(bench.picture, "JPEG")
-    bench.evaluate()
-    assert judge.requests[0].urls[-1].startswith("data:image/jpeg;base64,")
-    assert judge.requests[0].images[-1] == bench.picture.read_bytes()
+    picture = bench.generations / f"demo/{STORY}/case_0001.png"
+    Image.new("RGB", (8, 8)).save(picture, "JPEG")
+    bench.evaluate(task=STORY)
+    checkpoints, candidates = judge.requests[:2]
+    assert checkpoints.urls[-1].startswith("data:image/jpeg;base64,")
+    assert checkpoints.images[-1] == picture.read_bytes()
+    assert candidates.urls[-1].startswith("data:image/png;base64,iVBOR")
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
@@ -166,7 +169,7 @@ def test_both_requests_get_upright_pictures_on_white(bench, judge, mode):
 
 def test_the_judges_text_stays_text_in_the_csv(bench, judge):
     remarks = {"rationale_short": "=1+1", "flags": ["@note", "b"], "reasoning": '-2,"x"\n\x00\ud800'}
-    judge.script = lambda request: verdict(request, **remarks)
+    judge.script = lambda request: verdict(request, **remarks).replace("\\ud800", "\ud800")
     bench.evaluate(task=STORY)
     row = bench.rows()[0]
     assert (row["rationale"], row["flags"], row["candidate_reasoning"]) == (

@@ -118,6 +118,8 @@ def test_a_path_out_of_the_data_root_needs_permission(bench):
         ("refs:", "pictures:", "`refs` is missing"),
         ("  RB:", "  RA:", "line 5: `RA` is given twice"),
         ("  RB:", "\tRB:", "spaces, not tabs"),
+        ("task_type:", "```yaml\ntask_type:", "Markdown fence"),
+        ("task_type: ", "task_type:\xa0", "no-break space"),
         ("goal: Every", "goal: Aim: every", "in quotes"),
         (FIRST_REFERENCE, '"data\\object_composition"', "single quotes"),
         (FIRST_REFERENCE, "", "`refs.RA`"),

@@ -33,4 +33,4 @@ def test_a_real_reply_is_saved_and_becomes_a_score_or_a_listed_failure(bench):
         assert (finished.status, len(bench.rows())) == (0, 1)
     else:
         assert (finished.status, case["overall"], bench.rows()) == (1, None, [])
-        assert "reply is unreadable" in finished.err
+        assert "is unreadable" in finished.err

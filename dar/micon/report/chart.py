@@ -45,7 +45,7 @@ def draw_chart(comparison: Comparison, colours: Sequence[str]) -> str:
                 panels[1].plot(difference.mean, place, "o", color=colour)
         if runs > 1:
             panels[1].axvline(0, color="#1c2330", linewidth=0.8)
-            panels[1].set_title("Difference from the baseline, with its 95 % interval")
+            panels[1].set(title="Difference from the baseline, with its 95 % interval")
         for panel in panels:
             panel.grid(axis="x", color="#e3e7ee")
             panel.tick_params(length=0)

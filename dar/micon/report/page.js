@@ -77,9 +77,9 @@ function runColumn(item, run, { picture, heat, notes, check, result }, reference
     ),
     figure(picture, "", "picture"),
     check && styled("p", "remark check", check),
-    heat.length && styled("div", "strip heat", heat.map((map, index) => figure(map, `Heat on ${references[index].name}`))),
     [...notes, result?.error].filter(Boolean).map((text) => styled("p", "remark problem", text)),
     result?.verdict && verdicts(item.task, result),
+    heat.length && styled("div", "strip heat", heat.map((map, index) => figure(map, `Heat on ${references[index].name}`))),
   );
   column.style.setProperty("--run", runs[run].colour);
   return column;
