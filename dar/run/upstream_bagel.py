@@ -89,6 +89,7 @@ class UpstreamBagel:
             latents.float().cpu(),
             lambda patches: self._vae.decode(from_patches(patches, request.grid, LATENT_PATCH)[None])[0],
             output_type,
+            self.model.language_model.model.norm.weight.dtype,
         )
         return BagelOutput(images, *thought)
 

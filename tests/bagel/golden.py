@@ -2,14 +2,14 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image
 from safetensors.torch import load_file
 
-DATA = Path(__file__).parents[1] / "data" / "bagel"
+from tests import support
+from tests.support import assert_within, pixels
+
+DATA = support.DATA / "bagel"
 CHECKPOINT = DATA / "checkpoint"
 NAMES = sorted(path.name for path in (DATA / "cases").iterdir())
 VARIANTS = ("off", "per_reference", "joint")
@@ -18,10 +18,6 @@ TINY = {"vae_min_size": 64, "vit_min_size": 42}
 
 def read_json(name):
     return json.loads((DATA / name).read_text(encoding="utf-8"))
-
-
-def assert_within(actual, expected, tolerance):
-    torch.testing.assert_close(actual.float().cpu(), expected, atol=tolerance, rtol=0)
 
 
 @dataclass(frozen=True)
@@ -67,8 +63,7 @@ class Case:
         steps = []
         output = self.run(pipe, callback_on_step_end=lambda _, step, time, state: steps.append(state["latents"][0]))
         self.assert_latents(steps[-1], variant)
-        with Image.open(self.folder / f"{self._stored(variant)}.png") as expected:
-            levels = np.abs(np.asarray(output.images[0], dtype=int) - np.asarray(expected, dtype=int))
+        levels = abs(pixels(output.images[0]) - pixels(self.folder / f"{self._stored(variant)}.png"))
         assert levels.max() <= 1
         assert (levels > 0).mean() <= 0.01
         assert output.thought == self.record["expected"].get("think", {}).get("text")

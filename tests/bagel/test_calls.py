@@ -135,12 +135,17 @@ def test_thought_longer_than_the_spare_rows_of_the_cache(pipe, monkeypatch):
     Case("think").assert_reproduced(pipe, "off")
 
 
-def test_overflow_is_an_error_and_the_next_call_works(pipe):
+def test_overflow_is_an_error_and_the_next_call_works(load):
+    half, pipe = load(dtype=torch.float16), load()
+
     def overflow(pipeline, step, timestep, state):
         return {"latents": state["latents"] * float("inf")}
 
+    half.transformer.layers[0].after[1].up_proj.weight *= 60_000
+    with dar.apply(half), pytest.raises(NonFiniteError, match=r"in torch\.float16.*use bfloat16"):
+        half("a", height=16, width=16, **QUICK)
     with dar.apply(pipe):
-        with pytest.raises(NonFiniteError, match="bfloat16"):
+        with pytest.raises(NonFiniteError):
             TWO_REFS.run(pipe, callback_on_step_end=overflow)
         TWO_REFS.assert_reproduced(pipe, "per_reference")
 

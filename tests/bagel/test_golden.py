@@ -11,7 +11,8 @@ import dar
 from dar.models.bagel import guidance, pipeline, thinking, vae
 from dar.models.bagel.denoiser import Denoiser
 from dar.models.bagel.settings import Settings
-from tests.bagel.golden import NAMES, TWO_REFS, VARIANTS, Case, assert_within, relative_error
+from tests.bagel.golden import NAMES, TWO_REFS, VARIANTS, Case, relative_error
+from tests.support import assert_within
 
 pytestmark = pytest.mark.filterwarnings("ignore:The inputs end with a picture")
 

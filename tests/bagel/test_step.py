@@ -13,9 +13,12 @@ from torch.utils.flop_counter import FlopCounterMode
 import dar
 from benchmarks.bagel_workloads import step_workloads
 from dar.errors import InputError, NotAppliedError
+from dar.models.bagel import layer
 from dar.models.bagel.blocks import Target
 from dar.models.bagel.denoiser import Denoiser
-from tests.bagel.golden import CHECKPOINT, TWO_REFS, Case, assert_within, relative_error
+from dar.models.bagel.linear import Linear
+from tests.bagel.golden import CHECKPOINT, TWO_REFS, Case, relative_error
+from tests.support import assert_within
 
 THINK = Case("think")
 PLAIN = {"reduced": False, "layers": None, "upstream": None, "model": None, "compile": False}
@@ -46,6 +49,24 @@ def test_full_size_step_neither_reads_nor_feeds_the_device():
     assert plain.get_total_flops() == pytest.approx(2 * (3 * 4098 * 2 * weights + 4 * 4098 * keys * 3584), rel=0.01)
 
 
+def test_whole_call_stays_on_the_device(load):
+    """On the meta device a stray CPU tensor raises, and so does reading a value: here, the final check for NaN."""
+    pipe, steps = load().to("meta"), []
+    with dar.apply(pipe), pytest.raises(RuntimeError, match="meta tensor") as caught:
+        Case("three_refs").run(pipe, num_timesteps=3, callback_on_step_end=lambda _, step, *rest: steps.append(step))
+    assert steps == [0, 1]
+    assert "as_images" in [entry.name for entry in caught.traceback]
+
+
+@pytest.mark.parametrize("shape", [(1, 40), (33, 40), (2, 3, 40)])
+def test_linear_layer_is_pytorchs_with_or_without_gradients(shape):
+    linear, rows = Linear(40, 24), torch.randn(shape)
+    expected = torch.nn.functional.linear(rows, linear.weight, linear.bias)
+    assert linear(rows).requires_grad
+    with torch.no_grad():
+        torch.testing.assert_close(linear(rows), expected)
+
+
 def test_steps_share_one_buffer_and_leave_the_cache_alone(pipe, monkeypatch):
     denoisers, buffers, stock = [], set(), Denoiser.velocities
 
@@ -65,8 +86,8 @@ def test_steps_share_one_buffer_and_leave_the_cache_alone(pipe, monkeypatch):
             buffers.add(args[1]._base)
 
     monkeypatch.setattr(Denoiser, "velocities", velocities)
-    for layer in pipe.transformer.layers:
-        layer.attention.register_forward_pre_hook(note, with_kwargs=True)
+    for block in pipe.transformer.layers:
+        block.attention.register_forward_pre_hook(note, with_kwargs=True)
     with dar.apply(pipe):
         TWO_REFS.latents(pipe)
     assert len(buffers) == 1
@@ -128,12 +149,9 @@ def test_int8_weights_stay_close(load):
 
 
 def test_attention_backend_can_be_chosen(pipe, monkeypatch):
-    from dar.models.bagel import layer
-
     backends, stock = set(), layer.attend
     monkeypatch.setattr(layer, "attend", lambda *args, **kw: backends.add(kw["backend"]) or stock(*args, **kw))
-    for block in pipe.transformer.layers:
-        block.attention.set_attention_backend("_native_math")
+    pipe.transformer.set_attention_backend("_native_math")
     with dar.apply(pipe):
         TWO_REFS.assert_reproduced(pipe, "per_reference")
     assert backends == {"_native_math"}

@@ -13,8 +13,9 @@ from accelerate.hooks import remove_hook_from_module
 import dar
 from dar.errors import NotAppliedError
 from dar.images import open_picture
-from tests.bagel.golden import TINY, TWO_REFS, Case, assert_within, relative_error
+from tests.bagel.golden import TINY, TWO_REFS, Case, relative_error
 from tests.bagel.upstream_shims import packed_attention
+from tests.support import assert_within
 
 pytestmark = pytest.mark.upstream
 

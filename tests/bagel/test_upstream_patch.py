@@ -10,8 +10,9 @@ import torch
 import dar
 from dar.errors import InputError, NotAppliedError, UnsupportedError
 from tests.bagel import stand_in
-from tests.bagel.golden import TWO_REFS, assert_within
+from tests.bagel.golden import TWO_REFS
 from tests.bagel.upstream_shims import packed_attention
+from tests.support import assert_within
 
 RECORDED = TWO_REFS.tensors("dar_trace")
 QUERY, KEY, VALUE = (RECORDED[f"attention.{name}"] for name in "qkv")

@@ -47,15 +47,14 @@ class BagelLayer(nn.Module):
 
     def forward(self, streams: list[Tensor], plan: Plan) -> list[Tensor]:
         """`streams` holds the (rows, width) tokens of the base expert and, if it has any, of the generation expert."""
-        turns = plan.turns(streams[0].device)
-        projected = [self.before[expert](hidden, turns[expert]) for expert, hidden in enumerate(streams)]
+        projected = _per_expert(self.before, streams, plan.turns(streams[0].device))
         blocks = [self._attend(projected, plan, branch) for branch in range(len(plan.contexts))]
         if len(streams) == 1:
             attended = blocks
         else:
             markers = torch.cat([row for block in blocks for row in (block[:1], block[-1:])])
             attended = [markers, torch.cat([block[1:-1] for block in blocks])]
-        return [self.after[expert](hidden, attended[expert]) for expert, hidden in enumerate(streams)]
+        return _per_expert(self.after, streams, attended)
 
     def _attend(self, projected: list[tuple[Tensor, ...]], plan: Plan, branch: int) -> Tensor:
         query, key, value = (_in_order(kind, plan, branch) for kind in zip(*projected, strict=True))
@@ -67,6 +66,13 @@ class BagelLayer(nn.Module):
             torch.cat(query)[None], keys[None], values[None], causal=plan.text, branch=None if plan.kept else branch
         )
         return attended[0].flatten(1)
+
+
+def _per_expert(blocks: nn.ModuleList, streams: list[Tensor], extras: list[Tensor]) -> list[Any]:
+    # For the compiler: it tunes its kernels on the first call, which should not be the base expert's two markers, and
+    # it compiles again for a tensor that is a view, which a detached one is not.
+    experts = reversed(range(len(streams)))
+    return [blocks[expert](streams[expert].detach(), extras[expert].detach()) for expert in experts][::-1]
 
 
 def _in_order(streams: Sequence[Tensor], plan: Plan, branch: int) -> list[Tensor]:

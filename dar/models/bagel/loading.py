@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from diffusers import AutoencoderKL
@@ -26,10 +27,10 @@ def load_pipeline(folder: Path, device: torch.device, dtype: torch.dtype) -> Bag
     for linear in _linears(vae):
         linear.weight.data = linear.weight.data.flatten(1)
     load_weights(models, [folder / MODEL_FILE], device, dtype, model_name)
-    return BagelPipeline(models["transformer"], models["vit"], vae, tokenizer, str((folder / MODEL_FILE).absolute()))
+    return BagelPipeline(models.transformer, models.vit, vae, tokenizer, str((folder / MODEL_FILE).absolute()))
 
 
-def empty_models(sizes: Sizes) -> nn.ModuleDict:
+def empty_models(sizes: Sizes) -> Any:
     """The two components that share ema.safetensors, on the meta device."""
     with torch.device("meta"):
         return nn.ModuleDict({"transformer": BagelTransformer(**sizes.transformer), "vit": BagelVision(**sizes.vit)})

@@ -9,7 +9,7 @@ from diffusers.utils import BaseOutput
 from PIL import Image
 from torch import Tensor
 
-from dar.models.common import require_finite
+from dar.errors import NonFiniteError
 
 StepCallback = Callable[[Any, int, float, dict[str, Tensor]], dict[str, Tensor] | None]
 
@@ -28,13 +28,15 @@ def after_step(callback: StepCallback | None, pipeline: object, step: int, times
     return changed["latents"][0] if changed and "latents" in changed else latents
 
 
-def as_images(latents: Tensor, decode: Callable[[Tensor], Tensor], output_type: str) -> Any:
-    """`decode` turns the latent patches into (3, height, width) pixels from -1 to 1."""
-    require_finite(latents)
+def as_images(latents: Tensor, decode: Callable[[Tensor], Tensor], output_type: str, dtype: torch.dtype) -> Any:
+    """`decode` turns the latent patches into (3, height, width) pixels from -1 to 1. `dtype` is the model's."""
+    if not latents.isfinite().all():
+        raise NonFiniteError(dtype)
     if output_type == "latent":
         return latents[None]
     pixels = decode(latents)
-    require_finite(pixels)
+    if not pixels.isfinite().all():
+        raise NonFiniteError(dtype)
     pixels = (pixels / 2 + 0.5).clamp(0, 1)
     if output_type == "pt":
         return pixels[None]

@@ -1,6 +1,7 @@
 """BAGEL as a diffusers pipeline."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,11 @@ class BagelPipeline(DiffusionPipeline):
         self.register_modules(transformer=transformer, vit=vit, vae=vae, tokenizer=tokenizer)
         self.register_to_config(lm_head_file=lm_head_file)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The one that the transformer computes in. Its linear layers may be quantised, and the VAE is float32."""
+        return self.transformer.norm.weight.dtype
+
     def compile_blocks(self, **compile_kwargs: Any) -> None:
         """Compiles the experts' blocks with `torch.compile`. The number of tokens is dynamic unless told otherwise."""
         self.transformer.compile_repeated_blocks(**{"dynamic": True} | compile_kwargs)
@@ -77,7 +83,7 @@ class BagelPipeline(DiffusionPipeline):
             denoiser, thought = self._read(request, generator)
             latents = self._denoise(denoiser, request.settings, generator, callback_on_step_end)
             del denoiser  # The caches make room for the decoder.
-            images = as_images(latents, lambda patches: decode(self.vae, patches, request.grid), output_type)
+            images = as_images(latents, partial(decode, self.vae, grid=request.grid), output_type, self.dtype)
         finally:
             self.maybe_free_model_hooks()
         return BagelOutput(images, thought)
@@ -91,7 +97,7 @@ class BagelPipeline(DiffusionPipeline):
         if settings.think:
             # Read for each thought, which takes far longer, so that its gigabyte is free while denoising.
             with open_weights(Path(self.config.lm_head_file)) as file:
-                lm_head = file.get_tensor(LM_HEAD).to(device, self.transformer.norm.weight.dtype)
+                lm_head = file.get_tensor(LM_HEAD).to(device, self.dtype)
             full = contexts[guidance.FULL]
             thought = think(self.transformer, self.tokenizer, lm_head, full, settings, generator)
             contexts[guidance.FULL] = read_ids(self.transformer, full, self.tokenizer.encode(thought), device)

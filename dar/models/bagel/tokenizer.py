@@ -21,12 +21,11 @@ class BagelTokenizer:
         # A file saved after training can carry these, and would then cut or pad prompts.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        ids = [self._tokenizer.token_to_id(marker) for marker in _MARKERS]
-        if None in ids:
-            raise InputError(f"{path}: has no {_MARKERS[ids.index(None)]} token, so it is not BAGEL's tokenizer.")
-        self.text_start: int = ids[0]
-        self.text_end: int = ids[1]
-        self.picture_markers: tuple[int, int] = (ids[2], ids[3])
+        ids = [found for marker in _MARKERS if (found := self._tokenizer.token_to_id(marker)) is not None]
+        if len(ids) < len(_MARKERS):
+            raise InputError(f"{path}: not BAGEL's tokenizer, which has the tokens {', '.join(_MARKERS)}.")
+        self.text_start, self.text_end = ids[:2]
+        self.picture_markers = (ids[2], ids[3])
 
     def encode(self, text: str) -> list[int]:
         """The ids of a text between its two markers."""
