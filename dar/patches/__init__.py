@@ -4,6 +4,7 @@ from typing import Any
 
 from dar.config import Config, with_options
 from dar.errors import UnsupportedError
+from dar.patches.bagel import BagelPatch
 from dar.patches.diffusers import DIFFUSERS_HOSTS
 from dar.patches.handle import Handle, attach, detach
 from dar.patches.hooked import transformer_of
@@ -13,7 +14,7 @@ from dar.patches.registered import HOSTS, RegisteredPatch, register_host
 __all__ = ["Handle", "OmniGen2Processor", "apply", "register_host", "remove"]
 
 HOSTS.update(DIFFUSERS_HOSTS)
-_PATCHES: tuple[Any, ...] = (RegisteredPatch, OmniGen2Patch)
+_PATCHES: tuple[Any, ...] = (RegisteredPatch, OmniGen2Patch, BagelPatch)
 _SUPPORTED = "OmniGen2, BAGEL, FLUX.2, FLUX.2 klein, FLUX.1 Kontext, Qwen-Image-Edit (and Plus) and OmniGen v1"
 
 
