@@ -16,13 +16,13 @@ from dar.layout import Layout
 def choose_kernel(backend: str, query: Tensor, key: Tensor) -> Kernel:
     if backend == "reference":
         return reference.weigh
-    if backend == "torch" or (backend == "auto" and not _on_gpu(key)):
+    if backend == "torch" or (backend == "auto" and not _is_gpu(key.device)):
         return pytorch.weigh
     return _triton_or_fallback(backend, key.device, key.dtype, query.shape[-2], *key.shape[-2:])
 
 
-def _on_gpu(tensor: Tensor) -> bool:
-    return tensor.is_cuda
+def _is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 @cache
@@ -46,7 +46,7 @@ def _checked_triton(device: torch.device, dtype: torch.dtype, heads: int, kv_hea
 
     if dtype not in fused.DTYPES:
         raise TypeError("they take bfloat16, float16 and float32")
-    if device.type == "cuda":
+    if _is_gpu(device):
         self_check(fused.weigh, device, dtype, heads, kv_heads, dim)
     elif not fused.INTERPRETED:
         raise TypeError("they need CUDA tensors, or TRITON_INTERPRET=1 set before Triton is imported")

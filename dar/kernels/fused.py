@@ -1,7 +1,6 @@
 """Launches the Triton kernels."""
 
 import math
-from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -34,16 +33,15 @@ class Launch(NamedTuple):
 def weigh(query: Tensor, key: Tensor, layout: Layout, config: Config, scale: float, scale_keys: bool) -> Weighing:
     # Triton launches on the current device, which under a device map is not the tensor's.
     with torch.cuda.device(key.device) if key.is_cuda else nullcontext():
-        weighing = Weighing(*key.new_empty((2, _padded_key_count(layout)), dtype=torch.float32))
-        for kernel, grid, arguments, constants in launches(query, key, layout, config, scale, scale_keys, weighing):
+        weighing, launches = prepare(query, key, layout, config, scale, scale_keys)
+        for kernel, grid, arguments, constants in launches:
             kernel[grid](*arguments, **constants)
-    count = sum(span.tokens for span in layout.references)
-    return Weighing(weighing.scores[:count], weighing.weights[:count])
+    return weighing
 
 
-def launches(
-    query: Tensor, key: Tensor, layout: Layout, config: Config, scale: float, scale_keys: bool, out: Weighing
-) -> Iterator[Launch]:
+def prepare(
+    query: Tensor, key: Tensor, layout: Layout, config: Config, scale: float, scale_keys: bool
+) -> tuple[Weighing, list[Launch]]:
     """Apart from `weigh`, so that a machine with no GPU can compile exactly what a GPU would run."""
     heads, (kv_heads, dim) = query.shape[1], key.shape[1:]
     unit = 8 if _aligned(query) and _aligned(key) else 1
@@ -52,12 +50,15 @@ def launches(
     block_q, block_k = (64, 64) if key.dtype != torch.float32 and unit > 1 else (16, 32)
     stream = torch.cuda.current_stream(key.device).cuda_stream if key.is_cuda else None
     blocks = _block_table(layout.references, config.scope == "joint", block_k, key.device, stream)
-    block_count, key_count = len(blocks), len(out.scores)
+    block_count, key_count = len(blocks), sum(span.tokens for span in layout.references)
     samples = min(config.queries, layout.target.tokens)
     tiles = heads * -(-samples // block_q)
 
-    maxima, sums = out.scores.new_empty((2, tiles * _SPLITS * block_q))
-    partial_scores, extrema = out.scores.new_empty(kv_heads * key_count), out.scores.new_empty(2 * block_count)
+    statistics = tiles * _SPLITS * block_q
+    maxima, sums, partial_scores, extrema, scores, weights = (
+        key.new_empty(size, dtype=torch.float32)
+        for size in (statistics, statistics, kv_heads * key_count, 2 * block_count, key_count, key_count)
+    )
     q_strides, k_strides = ((x.stride(0) // unit, x.stride(1) // unit, x.stride(2)) for x in (query, key))
     rows = (*q_strides, *k_strides, layout.target.start, layout.target.tokens, samples)
     scale_log2 = scale * math.log2(math.e)
@@ -70,29 +71,29 @@ def launches(
     }
     scoring = tile | {"GROUP": heads // kv_heads, "BLOCK_Q": block_q, "SPLITS": _SPLITS, "num_stages": 2}
 
-    inputs = (query, key, blocks, maxima, sums)
-    yield Launch(kernels.softmax_statistics, (tiles, _SPLITS), (*inputs, *rows, block_count, scale_log2), scoring)
-    yield Launch(
-        kernels.head_scores, (block_count, kv_heads), (*inputs, partial_scores, *rows, key_count, scale_log2), scoring
-    )
-    yield Launch(
-        kernels.total_scores,
-        (block_count,),
-        (blocks, partial_scores, out.scores, extrema, key_count),
-        {"KV_HEADS": kv_heads, "BLOCK_K": block_k, "num_warps": 1},
-    )
     rule = (1 + config.gamma, 1 - config.gamma, config.tau_high, config.tau_low, FLAT_ULPS * _EPS)
-    yield Launch(
-        kernels.weigh_and_scale,
-        (block_count, kv_heads if scale_keys else 1),
-        (key, blocks, out.scores, extrema, out.weights, *k_strides, *rule),
-        tile | {"SCALE_KEYS": scale_keys},
-    )
-
-
-def _padded_key_count(layout: Layout) -> int:
-    """Triton specialises on each pointer's alignment, so buffers that share an allocation start on 16 bytes."""
-    return -(-sum(span.tokens for span in layout.references) // 4) * 4
+    inputs = (query, key, blocks, maxima, sums)
+    return Weighing(scores, weights), [
+        Launch(kernels.softmax_statistics, (tiles, _SPLITS), (*inputs, *rows, block_count, scale_log2), scoring),
+        Launch(
+            kernels.head_scores,
+            (block_count, kv_heads),
+            (*inputs, partial_scores, *rows, key_count, scale_log2),
+            scoring,
+        ),
+        Launch(
+            kernels.total_scores,
+            (block_count,),
+            (blocks, partial_scores, scores, extrema, key_count),
+            {"KV_HEADS": kv_heads, "BLOCK_K": block_k, "num_warps": 1},
+        ),
+        Launch(
+            kernels.weigh_and_scale,
+            (block_count, kv_heads if scale_keys else 1),
+            (key, blocks, scores, extrema, weights, *k_strides, *rule),
+            tile | {"SCALE_KEYS": scale_keys},
+        ),
+    ]
 
 
 def _aligned(tensor: Tensor) -> bool:

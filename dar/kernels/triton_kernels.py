@@ -151,13 +151,14 @@ def weigh_and_scale(
         lows = tl.minimum(lows, tl.load(extrema + 2 * members, mask=members < stop, other=_FLOAT32_MAX))
         highs = tl.maximum(highs, tl.load(extrema + 2 * members + 1, mask=members < stop, other=0.0))
     low, high = tl.min(lows, axis=0), tl.max(highs, axis=0)
-    usable = (high <= _FLOAT32_MAX) & (high - low > flat * high)
+    # NaN fails both thresholds, so flat and non-finite groups keep weight 1.
+    spread = tl.where(high - low > flat * high, high - low, float("nan"))
 
     key_rows, places, present = _block(blocks, index, BLOCK_K)
     # Rounded division, so that the greatest score is exactly 1.
-    normalised = tl.div_rn(tl.load(scores + places, mask=present, other=0.0) - low, tl.where(usable, high - low, 1.0))
-    weight = tl.where(usable & (normalised >= tau_high), boost, 1.0)
-    weight = tl.where(usable & (normalised <= tau_low), damp, weight).to(tl.float32)
+    normalised = tl.div_rn(tl.load(scores + places, mask=present, other=0.0) - low, spread)
+    weight = tl.where(normalised >= tau_high, boost, 1.0)
+    weight = tl.where(normalised <= tau_low, damp, weight).to(tl.float32)
     tl.store(weights + places, weight, mask=present & (kv_head == 0))
 
     if SCALE_KEYS:

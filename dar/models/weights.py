@@ -80,6 +80,7 @@ def load_weights(
     for path in files:
         with open_weights(path) as file:
             names = {name: target for name in file.keys() if (target := rename(name))}  # noqa: SIM118
-            tensors = {target: file.get_tensor(name).to(device, dtype) for name, target in names.items()}
+            # Always a copy: tensors mapped from the file are unaligned, which slows CPU kernels and alters rounding.
+            tensors = {target: file.get_tensor(name).to(device, dtype, copy=True) for name, target in names.items()}
         module.load_state_dict(tensors, strict=False, assign=True)
     module.to(device).eval().requires_grad_(False)

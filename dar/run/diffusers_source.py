@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import diffusers
@@ -46,6 +47,14 @@ class DiffusersSource(Source):
             raise InputError(f"--upstream is for OmniGen2 and BAGEL, and {recipe.model} holds a {name}.")
         self._name, self._class = name, getattr(diffusers, name)
         self.settings = _settings(self._class, dict(recipe.settings))
+
+    def check(self, sizes: Sequence[tuple[int, int]]) -> None:
+        for number, size in enumerate(sizes, 1):
+            if self._name.startswith("Flux2") and (min(size) < 64 or max(size) > 8 * min(size)):
+                raise InputError(
+                    f"Reference {number} is {size[1]}x{size[0]}. FLUX.2 needs sides of at least 64 pixels, "
+                    "the longer at most 8 times the shorter."
+                )
 
     def open(self) -> Any:
         model = local_folder(self.recipe.model) or self.recipe.model

@@ -154,7 +154,7 @@ class OmniGen2Transformer(ModelMixin, ConfigMixin, PeftAdapterMixin, AttentionMi
         lengths = [length] * batch if mask is None else mask.sum(1).tolist()
         padding = _padding_mask(lengths, length, device)
         rotation = self._rotations(length, [], device)[None]
-        tokens = self.time_caption_embed["caption_embedder"](text)
+        tokens = _not_a_view(self.time_caption_embed["caption_embedder"](text))
         for layer in self.context_refiner:
             tokens = layer(tokens, rotation, None, padding)
         return [row[:kept].to(device) for row, kept in zip(tokens, lengths, strict=True)]
@@ -169,7 +169,7 @@ class OmniGen2Transformer(ModelMixin, ConfigMixin, PeftAdapterMixin, AttentionMi
         patches = latents.unflatten(2, (-1, side)).unflatten(4, (-1, side)).permute(0, 2, 4, 3, 5, 1)
         patches = patches.flatten(3).flatten(1, 2)
         if index is None:
-            tokens, refiner = self.x_embedder(patches), self.noise_refiner
+            tokens, refiner = _not_a_view(self.x_embedder(patches)), self.noise_refiner
         else:
             tokens, refiner = self.ref_image_patch_embedder(patches), self.ref_image_refiner
             tokens = tokens + self.image_index_embedding[index].to(tokens.device)
@@ -207,3 +207,8 @@ def _padding_mask(lengths: list[int], padded: int, device: torch.device) -> Tens
         return None
     keep = torch.arange(padded, device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
     return keep[:, None, None].to(device, non_blocking=True)
+
+
+def _not_a_view(tokens: Tensor) -> Tensor:
+    """A linear layer returns a view, for which a compiled block would be compiled a second time."""
+    return tokens.clone()

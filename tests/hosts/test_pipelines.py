@@ -1,0 +1,98 @@
+import json
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus
+
+import dar
+from tests.hosts.tiny import oracle_attention, transformer
+from tests.hosts.tiny_pipelines import PIPELINES, pipeline
+from tests.support import noise_picture, pixels, run_dar, sample_project
+
+pytest.importorskip("torchvision")
+
+SIZE = {"height": 64, "width": 64, "num_inference_steps": 3}
+REFERENCES = [noise_picture(96, 64), noise_picture(64, 128)]
+GRIDS = [(4, 6), (8, 4)]
+ONE_REFERENCE = ("FluxKontextPipeline", "QwenImageEditPipeline")
+
+
+@pytest.fixture(autouse=True)
+def small_qwen_references(monkeypatch):
+    """These pipelines would enlarge every reference to a megapixel."""
+    for module, extra in ((pipeline_qwenimage_edit, (None,)), (pipeline_qwenimage_edit_plus, ())):
+        monkeypatch.setattr(
+            module, "calculate_dimensions", lambda _, ratio, x=extra: ((96, 64) if ratio > 1 else (64, 128)) + x
+        )
+
+
+def run(pipe):
+    name, prompt = type(pipe).__name__, "Both of them, side by side on a long table in a bright and quiet room. " * 3
+    pictures = {"image": REFERENCES[0] if name in ONE_REFERENCE else REFERENCES}
+    if name == "OmniGenPipeline":
+        prompt, pictures = "<img><|image_1|></img> by <img><|image_2|></img>", {"input_images": REFERENCES}
+    torch.manual_seed(0)
+    settings = SIZE | PIPELINES[name][1] | pictures
+    return pipe(prompt=prompt, generator=torch.Generator().manual_seed(0), output_type="np", **settings).images
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_a_whole_pipeline_matches_the_oracle_and_is_traced(name):
+    pipe, grids = pipeline(name), GRIDS[:1] if name in ONE_REFERENCE else GRIDS
+    sizes, places = [rows * columns for rows, columns in grids], {}
+    pipe.transformer.register_forward_pre_hook(
+        lambda _, args, kw: places.update(kw.get("input_image_sizes", {})), with_kwargs=True
+    )
+
+    def spans(keys):
+        """Counted from the end of the sequence, since the text's length differs between branches."""
+        if name == "OmniGenPipeline":
+            in_vae = keys <= 128
+            return not in_vae and [((keys - 16, keys), places.get(row)) for row in range(3)]
+        text = keys - 16 - sum(sizes)
+        ends = np.cumsum([text if name == "Flux2KleinKVPipeline" else text + 16, *sizes])
+        return text > 0 and [((text, text + 16), list(zip(ends, ends[1:], strict=False)))]
+
+    stock = run(pipe)
+    with oracle_attention(pipe.transformer, spans, gamma=0.5):
+        wanted = run(pipe)
+    with dar.apply(pipe, gamma=0.5) as handle, handle.trace() as trace:
+        np.testing.assert_allclose(run(pipe), wanted, atol=2e-5)
+    assert abs(wanted - stock).max() > 1e-4
+    assert np.array_equal(run(pipe), stock)
+    assert handle.calls == 3 * 3 * PIPELINES[name][2]
+    assert [one.score.shape for one in trace.maps if one.row == 0] == grids
+    times = [trace.records["time"][trace.records["step"] == step][0] for step in range(3)]
+    assert times == sorted(set(times)) and times[0] == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_generate_runs_it_on_a_project_with_and_without_dar(name, tmp_path):
+    pipeline(name).save_pretrained(tmp_path / "model")
+    root = sample_project(tmp_path)
+    for path, picture in zip(sorted(root.glob("data/story_infer/refs/case_0001*")), REFERENCES, strict=True):
+        picture.save(path)
+    command = ["generate", "--model", tmp_path / "model", "--root", root, "--task", "story_infer", "--limit", 1]
+    command += [
+        f"--set={key}={value if isinstance(value, str) else json.dumps(value)}"
+        for key, value in (SIZE | PIPELINES[name][1]).items()
+    ]
+    assert (
+        run_dar(*command, "--name", "on", "--gamma", 0.9, "--trace")
+        == run_dar(*command, "--name", "off", "--no-dar")
+        == 0
+    )
+    on, off = (root / f"outputs/generations/{run}/story_infer/case_0001.png" for run in ("on", "off"))
+    assert pixels(on).shape == (64, 64, 3) and not np.array_equal(pixels(on), pixels(off))
+    assert len(dar.Trace.load(on.with_suffix(".trace.safetensors")).records) > 0
+    assert run_dar(*command, "--name", "bad", "--set", "num_inference_steps=many") == 2
+
+
+@pytest.mark.parametrize(("name", "host"), [("FluxPipeline", "kontext"), ("QwenImageLayeredPipeline", "qwen")])
+def test_a_pipeline_with_no_references_or_another_layout_is_refused_by_name(name, host):
+    pipe = object.__new__(getattr(diffusers, name))
+    vars(pipe)["transformer"] = transformer(host)
+    with pytest.raises(dar.DARError, match=name):
+        dar.apply(pipe)

@@ -1,0 +1,245 @@
+import json
+import runpy
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from dar.cli.generate import _setting
+from dar.models.omnigen2.pipeline import OmniGen2Pipeline
+from dar.run.painter import Painter
+from tests.omnigen2.golden import CHECKPOINT
+from tests.support import ROOT, noise_picture, pixels, run_dar, sample_project
+
+SMALL = ["--device=cpu", "--set=height=32", "--set=width=32", "--set=num_inference_steps=2"]
+STORY = ("--task", "story_infer")
+
+
+@pytest.fixture
+def root(tmp_path):
+    return sample_project(tmp_path)
+
+
+@pytest.fixture
+def generate(root):
+    return lambda name, *more: run_dar("generate", "--model", CHECKPOINT, "--root", root, "--name", name, *SMALL, *more)
+
+
+@pytest.fixture
+def forbid_loading(monkeypatch):
+    return lambda: monkeypatch.setattr(Painter, "open", lambda self: pytest.fail("the model was loaded"))
+
+
+def made(root, name):
+    folder = root / "outputs" / "generations" / name
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def record(path):
+    with Image.open(path) as picture:
+        return json.loads(picture.text["dar"])
+
+
+def test_the_script_fills_the_layout_and_each_picture_can_be_made_again_from_its_record(root, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["", "--model", str(CHECKPOINT), "--root", str(root), "--name", "run", *SMALL])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "scripts" / "generate_omnigen2.py"), run_name="__main__")
+    assert made(root, "run").keys() == made(root, "demo").keys()
+
+    picture = root / "outputs/generations/run/story_infer/case_0001.png"
+    said = record(picture)
+    assert said["prompt"] == "The red disc slides toward the blue square. Draw the frame that comes next."
+    assert (said["format_version"], said["dtype"], said["dar"]["gamma"], said["calls_rebalanced"]) == (
+        1,
+        "float32",
+        0.15,
+        12,
+    )
+    assert (said["settings"]["text_guidance_scale"], said["versions"]["torch"]) == (5, torch.__version__.split("+")[0])
+    references = [f"--ref={path}" for path in sorted(root.glob("data/story_infer/refs/case_0001*"))]
+    again = ["--prompt", said["prompt"], "--seed", said["seed"], "--out", tmp_path / "new" / "one.png", *references]
+    assert run_dar("generate", "--model", CHECKPOINT, *SMALL, *again) == 0
+    assert np.array_equal(pixels(tmp_path / "new" / "one.png"), pixels(picture))
+
+
+def test_seeds_follow_the_case_and_not_the_order_or_dar(root, generate):
+    assert generate("first", "--limit", 1) == generate("story", *STORY) == 0
+    assert generate("off", *STORY, "--no-dar") == generate("zero", *STORY, "--gamma", 0) == 0
+    assert len(made(root, "first")) == 6
+    first, story, off, zero = (
+        root / f"outputs/generations/{n}/story_infer/case_0001.png" for n in ("first", "story", "off", "zero")
+    )
+    assert first.read_bytes() == story.read_bytes()
+    assert np.array_equal(pixels(off), pixels(zero)) and not np.array_equal(pixels(off), pixels(story))
+    assert record(off)["seed"] == record(story)["seed"] == 2881888906
+    assert len({record(path)["seed"] for path in root.glob("outputs/generations/first/*/*.png")}) == 6
+
+
+def test_a_rerun_makes_only_what_is_missing_or_cut_off(root, generate, capsys, forbid_loading):
+    generate("run", "--limit", 1)
+    whole, pictures = made(root, "run"), sorted(root.glob("outputs/generations/run/*/*.png"))
+    pictures[0].unlink(), pictures[1].write_bytes(b""), pictures[2].write_bytes(pictures[2].read_bytes()[:-200])
+    assert generate("run", "--limit", 1, "--set", "text_guidance_scale=5", "--backend", "auto") == 0
+    assert made(root, "run") == whole and "3 generated, 3 already there" in capsys.readouterr().out
+    forbid_loading()
+    assert generate("run", "--limit", 1) == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (["--no-dar"], "dar was on and is now off"),
+        (["--gamma", 0.2], "gamma was 0.15 and is now 0.2"),
+        (["--seed", 1], "run_seed was 0"),
+        (["--dtype", "bfloat16"], "dtype was 'float32'"),
+        (["--set", "width=48", "--task", "object_composition"], "width was 32 and is now 48"),
+    ],
+)
+def test_other_settings_under_the_same_name_are_refused(root, generate, capsys, forbid_loading, change, message):
+    generate("run", *STORY, "--limit", 1)
+    before = made(root, "run")
+    forbid_loading()
+    assert generate("run", *change) == 2
+    assert message in capsys.readouterr().err and made(root, "run") == before
+
+
+def test_a_changed_reference_and_pictures_from_elsewhere_are_refused_too(root, generate, capsys):
+    generate("run", *STORY)
+    noise_picture(32, 32).save(root / "data/story_infer/refs/case_0002_RA.png")
+    assert generate("run", *STORY) == generate("demo") == 2
+    assert "case_0002.png: references was" in (errors := capsys.readouterr().err) and "has no record" in errors
+
+
+def test_overwrite_leaves_no_mixture_and_loses_nothing(root, generate):
+    generate("run", *STORY, "--trace")
+    before = made(root, "run")
+    assert len(before) == 4
+    assert generate("run", *STORY, "--no-dar", "--overwrite", "--limit", 1) == 0
+    assert list(made(root, "run")) == ["story_infer/case_0001.png"]
+    assert {name.split("/", 1)[1]: data for name, data in made(root, ".replaced").items()} == before
+
+
+def test_asking_for_traces_later_adds_them_to_the_same_pictures(root, generate):
+    generate("run", *STORY)
+    before = made(root, "run")
+    assert generate("run", *STORY, "--trace") == 0
+    assert before.items() < made(root, "run").items()
+
+
+def test_every_problem_is_listed_before_the_model_loads(root, generate, capsys, monkeypatch, forbid_loading):
+    data = root / "data"
+    (data / "story_infer/refs/case_0001_RA.png").unlink()
+    (data / "story_infer/refs/case_0001_RB.png").write_text("not a picture")
+    (data / "object_composition/cases/case_0001.yaml").write_text("refs: [")
+    noise_picture(8, 99).save(data / "object_composition/refs/case_0002_RB.png")
+    assert generate("run", "--skip-invalid", *STORY) == 0
+    assert list(made(root, "run")) == ["story_infer/case_0002.png"] and "Skipped" in capsys.readouterr().err
+    forbid_loading()
+    assert generate("run") == 2
+    errors = capsys.readouterr().err
+    for words in (
+        "case_0001_RA.png: no such file",
+        "case_0001_RB.png: not a picture",
+        "case_0001.yaml",
+        "case_0002.yaml: Reference 2",
+    ):
+        assert words in errors
+
+
+def test_failed_cases_are_listed_and_the_rest_go_on(root, generate, capsys, monkeypatch):
+    stock, faults = OmniGen2Pipeline._denoise, iter(["memory", None, "overflow", None, None, None])
+
+    def denoise(self, latents, *rest):
+        if (fault := next(faults, None)) == "memory":
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return stock(self, latents, *rest) * (float("nan") if fault else 1)
+
+    monkeypatch.setattr(OmniGen2Pipeline, "_denoise", denoise)
+    assert generate("run", "--limit", 1) == 1
+    errors = capsys.readouterr().err
+    assert "object_composition/case_0001: out of memory. Try --offload" in errors and "--quantize" in errors
+    assert "local_element_transfer/case_0001: The latents hold NaN" in errors
+    assert len(made(root, "run")) == 4
+    assert generate("run", "--limit", 1) == 0 and len(made(root, "run")) == 6
+
+
+def test_an_interval_that_holds_no_step_is_not_passed_off_as_dar(root, generate, capsys):
+    assert generate("run", *STORY, "--interval", "0.4,0.41") == 1
+    assert "acted in no attention call" in capsys.readouterr().err and not made(root, "run")
+
+
+def test_global_yaml_decides_where_pictures_go(root, generate):
+    (root / "configs/global.yaml").write_text("project: {paths: {generations_root: elsewhere}}")
+    assert generate("run", *STORY, "--limit", 1) == 0
+    assert (root / "elsewhere/run/story_infer/case_0001.png").is_file()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--set", "steps=3"], "num_inference_steps"),
+        (["--set", "height"], "SETTING=VALUE"),
+        (["--set", "height=7"], "16"),
+        (["--layers", "a-b"], "0-7,12"),
+        (["--interval", "1"], "START,STOP"),
+        (["--no-dar", "--gamma", "0.3"], "would do nothing"),
+        (["--no-dar", "--trace"], "--gamma 0"),
+        (["--prompt", "x"], "either"),
+        (["--task", "stories"], "story_infer"),
+        (["--seed", "-1"], "seed"),
+        (["--upstream", ".", "--compile"], "built-in"),
+    ],
+)
+def test_bad_usage_exits_with_2_before_loading(generate, capsys, forbid_loading, arguments, message):
+    forbid_loading()
+    assert generate("run", *arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_one_picture_never_replaces_another_unasked(tmp_path, capsys):
+    out = tmp_path / "mine.png"
+    noise_picture(32, 32).save(out)
+    command = ["generate", "--model", CHECKPOINT, *SMALL, "--prompt", "x", "--ref", out, "--ref", out, "--out"]
+    assert run_dar(*command, out) == run_dar(*command, out / "below-a-file.png") == run_dar(*command, "a.jpg") == 2
+    assert np.array_equal(pixels(out), pixels(noise_picture(32, 32)))
+    assert run_dar(*command, out, "--overwrite") == 0 and record(out)["prompt"] == "x"
+
+
+def test_a_version_1_record_resumes_and_a_newer_one_is_refused(root, generate, capsys):
+    from PIL.PngImagePlugin import PngInfo
+
+    generate("run", *STORY, "--limit", 1)
+    path = root / "outputs/generations/run/story_infer/case_0001.png"
+    said = record(path)
+    assert sorted(said) == [
+        *("calls_rebalanced", "dar", "device", "dtype", "format_version", "model", "prompt", "quantize", "references"),
+        *("run_seed", "runtime", "seed", "settings", "versions"),
+    ]
+    del said["settings"]["align_res"]  # As if it had been added later.
+    for version, status in ((1, 0), (2, 2)):
+        text = PngInfo()
+        text.add_itxt("dar", json.dumps(said | {"format_version": version}))
+        noise_picture(32, 32).save(path, pnginfo=text)
+        assert generate("run", *STORY, "--limit", 1) == status
+    output = capsys.readouterr()
+    assert "0 generated, 1 already there" in output.out and "newer dar" in output.err
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("a=1e3", 1000),
+        ("a=True", True),
+        ("a=None", None),
+        ("a=0,0.8", [0, 0.8]),
+        ("a=(0, 0.8)", [0, 0.8]),
+        ("a=[0, 1]", [0, 1]),
+        ("a=text_channel", "text_channel"),
+        ("negative_prompt=1, 2", "1, 2"),
+        ("negative_prompt=", ""),
+    ],
+)
+def test_set_reads_values_as_people_type_them(text, value):
+    assert _setting(text)[1] == value
