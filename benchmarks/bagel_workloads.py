@@ -13,11 +13,12 @@ from unittest import mock
 
 import torch
 from accelerate import dispatch_model
-from benchmarks.harness import Workload
 from PIL import Image
 from torch import Tensor
 
 import dar
+from benchmarks.harness import Workload
+from benchmarks.weights import fill_randomly, random_like
 from dar.errors import InputError
 from dar.models.bagel.checkpoint import Sizes
 from dar.models.bagel.context import Context
@@ -98,16 +99,8 @@ def _random_transformer(size: int, reduced: bool, layers: int | None, device: to
     sizes = (_QUARTER | {"vocab_size": 128} if reduced else {}) | ({"num_hidden_layers": layers} if layers else {})
     with torch.device("meta"):
         transformer = BagelTransformer(**sizes, grid_side=max(64, size // PIXELS_PER_TOKEN))
-    shapes = transformer.state_dict().items()
-    transformer.load_state_dict({name: _random(name, like, device, dtype) for name, like in shapes}, assign=True)
-    return transformer.eval().requires_grad_(False)
-
-
-def _random(name: str, like: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Weights that keep activations at about unit size."""
-    weights = torch.empty(like.shape, device=device, dtype=dtype)
-    bound = like.shape[-1] ** -0.5
-    return weights.fill_(1) if "norm" in name else weights.uniform_(-bound, bound)
+    fill_randomly(transformer, device, dtype)
+    return transformer
 
 
 def _built_in_step(transformer: Any, size: int, references: int, device: torch.device, dtype: torch.dtype) -> _Step:
@@ -153,7 +146,7 @@ def _upstream_model(code: Any, transformer: Any, device: torch.device, dtype: to
     del model.language_model.lm_head
     shared = transformer.state_dict(prefix="transformer.")
     weights = {
-        name: shared[model_name(name)] if model_name(name) in shared else _random(name, like, device, dtype)
+        name: shared[model_name(name)] if model_name(name) in shared else random_like(name, like, device, dtype)
         for name, like in model.state_dict().items()
     }
     model.load_state_dict(weights, assign=True)

@@ -1,13 +1,19 @@
 import os
 from pathlib import Path
 
+import diffusers
 import pytest
 import torch
+from packaging.version import Version
 
 import dar
 from dar.run import upstream_bagel
 from tests.bagel import upstream_shims
 from tests.bagel.golden import CHECKPOINT
+
+# Upstream's pinned libraries are too old for the built-in runtime, and `-m upstream` should run beside them.
+if Version(diffusers.__version__) < Version("0.35"):
+    collect_ignore = ["test_gpu.py", "test_loading.py", "test_stages.py", "test_step.py"]
 
 
 @pytest.fixture

@@ -1,11 +1,13 @@
 """The recorded outputs of upstream BAGEL on the tiny checkpoint."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from safetensors.torch import load_file
 
+import dar
 from tests import support
 from tests.support import assert_within, pixels
 
@@ -18,6 +20,10 @@ TINY = {"vae_min_size": 64, "vit_min_size": 42}
 
 def read_json(name):
     return json.loads((DATA / name).read_text(encoding="utf-8"))
+
+
+def patched(model, variant):
+    return nullcontext() if variant == "off" else dar.apply(model, scope=variant)
 
 
 @dataclass(frozen=True)

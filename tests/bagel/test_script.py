@@ -69,6 +69,7 @@ def test_upstream_is_refused_on_a_cpu(script, root, capsys):
 
 @pytest.mark.upstream
 def test_upstream_fills_the_layout_with_the_same_pictures(script, root, checkout, open_upstream):
+    pytest.importorskip("diffusers", minversion="0.35")
     assert script("--root", root, "--name", "theirs", "--upstream", checkout) == 0
     assert script("--root", root, "--name", "ours") == 0
     theirs, ours = pictures(root, "theirs"), pictures(root, "ours")

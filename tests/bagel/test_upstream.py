@@ -106,6 +106,11 @@ def test_taylorseer_is_rebalanced_on_the_steps_it_computes(inferencer):
         infer(inferencer, enable_taylorseer=True, num_timesteps=12)
     assert sorted(set(trace.records["step"])) == [0, 1, 2, 3, 4, 7, 10]
     assert handle.calls == 7 * 2 * 3
+    with dar.apply(inferencer):
+        decoder = inferencer.model.language_model.model
+        for module in (decoder, *decoder.layers):  # The manual's way round upstream's crash in the next request.
+            module.enable_taylorseer = False
+        TWO_REFS.assert_latents(infer(inferencer), "per_reference")
 
 
 @pytest.mark.parametrize("patch_first", [False, True])

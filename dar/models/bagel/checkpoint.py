@@ -30,7 +30,7 @@ LLM_CONFIG, VIT_CONFIG = "llm_config.json", "vit_config.json"
 Shapes = dict[str, list[int]]
 
 
-class _Widths(BaseModel):
+class _Widths(BaseModel, allow_inf_nan=False):
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_attention_heads: PositiveInt
