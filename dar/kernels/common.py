@@ -1,6 +1,7 @@
 """What the three spellings of the rule share. Tensors are one batch row: (tokens, heads, dim)."""
 
-from typing import NamedTuple, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,6 +26,11 @@ class Kernel(Protocol):
         self, query: Tensor, key: Tensor, layout: Layout, config: Config, scale: float, scale_keys: bool
     ) -> Weighing:
         """Scores and weighs the reference keys, and with `scale_keys` multiplies them in place."""
+
+
+def stage(name: str) -> AbstractContextManager[Any]:
+    """Names a stage in torch.profiler's traces, and costs nothing otherwise."""
+    return torch.profiler.record_function(f"dar.{name}") if torch.autograd._profiler_enabled() else nullcontext()
 
 
 def group_sizes(layout: Layout, config: Config) -> list[int]:

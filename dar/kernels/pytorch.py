@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dar.config import Config
-from dar.kernels.common import FLAT_ULPS, Weighing, group_sizes, scale_in_place
+from dar.kernels.common import FLAT_ULPS, Weighing, group_sizes, scale_in_place, stage
 from dar.layout import Layout
 
 # Probabilities held at once. A CPU wants them in its cache; a GPU wants few launches.
@@ -16,11 +16,14 @@ _CPU_CHUNK, _GPU_CHUNK = 2**19, 2**24
 
 def weigh(query: Tensor, key: Tensor, layout: Layout, config: Config, scale: float, scale_keys: bool) -> Weighing:
     device = key.device.type
-    with torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext():
+    full_precision = torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()
+    with stage("score"), full_precision:
         scores = _scores(_sampled(query, layout, config), _reference_keys(key, layout), scale)
-    weights = torch.cat([_weights(group, config) for group in scores.split(group_sizes(layout, config))])
+    with stage("weigh"):
+        weights = torch.cat([_weights(group, config) for group in scores.split(group_sizes(layout, config))])
     if scale_keys:
-        scale_in_place(key, layout, weights)
+        with stage("scale"):
+            scale_in_place(key, layout, weights)
     return Weighing(scores, weights)
 
 

@@ -7,7 +7,6 @@ hold no state that changes, and compiled layers never recompile for a new step o
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any, Optional
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from dar.config import Config, acts_at, acts_in, limits_time
 from dar.errors import InputError, NotAppliedError
-from dar.kernels.common import Weighing, weighted
+from dar.kernels.common import Weighing, stage, weighted
 from dar.layout import Layout
 from dar.patches.recorder import recorder_of
 from dar.rule import (
@@ -154,7 +153,7 @@ class _Forward:
         self, layer: int, query: Tensor, key: Tensor, layouts: Sequence[Layout], scale: float | None, scale_keys: bool
     ) -> dict[int, Weighing]:
         config = self.patch.sites[layer].config
-        with torch.profiler.record_function("dar.rebalance") if torch.autograd._profiler_enabled() else nullcontext():
+        with stage("rebalance"):
             weighings = weigh_rows(query, key, layouts, config, scale, scale_keys=scale_keys)
         with _counting:
             self.patch.calls += 1

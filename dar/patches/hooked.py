@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dar.errors import UnsupportedError
+from dar.kernels.common import stage
 from dar.layout import Layout
 from dar.patches import shim
 from dar.patches.core import Patch
@@ -54,9 +55,10 @@ class HookedPatch(Patch):
 
     @torch.compiler.disable
     def _before(self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        refuse_sharding(model)
-        self.wire()
-        self.begin(*self.read(_named(model, args, kwargs)))
+        with stage("read_layout"):
+            refuse_sharding(model)
+            self.wire()
+            self.begin(*self.read(_named(model, args, kwargs)))
 
     @torch.compiler.disable
     def _after(self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

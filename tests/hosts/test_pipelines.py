@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import diffusers
 import numpy as np
@@ -53,7 +54,7 @@ def test_a_whole_pipeline_matches_the_oracle_and_is_traced(name):
             return not in_vae and [((keys - 16, keys), places.get(row)) for row in range(3)]
         text = keys - 16 - sum(sizes)
         ends = np.cumsum([text if name == "Flux2KleinKVPipeline" else text + 16, *sizes])
-        return text > 0 and [((text, text + 16), list(zip(ends, ends[1:], strict=False)))]
+        return text > 0 and [((text, text + 16), list(pairwise(ends)))]
 
     stock = run(pipe)
     with oracle_attention(pipe.transformer, spans, gamma=0.5):

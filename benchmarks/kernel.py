@@ -1,0 +1,98 @@
+"""dar.rebalance against the attention call it precedes, at both models' shapes. Needs only torch.
+
+python -m benchmarks.kernel    # 1024 px on a GPU, 512 px on a CPU
+"""
+
+import argparse
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+import dar
+from benchmarks import harness
+from benchmarks.harness import Row, Variant
+from dar.layout import spans_from_grids
+
+_TEXT_TOKENS = 50
+
+
+def omnigen2_call(size: int, references: int) -> tuple[dar.Layout, tuple[int, int, int], tuple[int, int, int]]:
+    """The layout, and the shapes of the queries and keys."""
+    *spans, target = spans_from_grids(_TEXT_TOKENS, [(size // 16, size // 16)] * (references + 1))
+    return dar.Layout(target, spans), (target.stop, 21, 120), (target.stop, 7, 120)
+
+
+def bagel_call(size: int, references: int) -> tuple[dar.Layout, tuple[int, int, int], tuple[int, int, int]]:
+    """A VAE span and a ViT span for each reference, between markers. Only the target has queries."""
+    latent, vit, spans, keys = (size // 16) ** 2, min(70, round(size / 14)) ** 2, [], 0
+    for tokens in (latent, vit) * references:
+        spans.append((keys + 1, keys + 1 + tokens))
+        keys += tokens + 2
+    return dar.Layout((1, latent + 1), spans), (latent + 2, 28, 128), (keys + _TEXT_TOKENS + latent + 2, 4, 128)
+
+
+def transcription(query: Tensor, key: Tensor, layout: dar.Layout) -> Tensor:
+    """The rule as one would first write it down."""
+    target, spans = layout.target, layout.references
+    count = min(64, target.tokens)
+    rows = target.start + torch.arange(count, device=query.device) * (target.tokens - 1) // max(count - 1, 1)
+    keys = torch.cat([key[:, span.start : span.stop] for span in spans], dim=1)
+    keys = keys.repeat_interleave(query.shape[2] // key.shape[2], dim=2)
+    logits = torch.einsum("bqhd,bkhd->bhqk", query[:, rows].float(), keys.float()) * query.shape[-1] ** -0.5
+    weights = torch.ones(key.shape[:2], device=key.device)
+    for span, r in zip(spans, logits.softmax(-1).sum((1, 2)).split([span.tokens for span in spans], 1), strict=True):
+        r = (r - r.min()) / (r.max() - r.min())
+        weights[:, span.start : span.stop] = torch.where(r >= 0.7, 1.15, torch.where(r <= 0.3, 0.85, 1.0))
+    return (key * weights[..., None, None]).to(key.dtype)
+
+
+def measure(model: str, options: argparse.Namespace, ceiling: float) -> list[Row]:
+    device, gpu = options.device, options.device.type == "cuda"
+    call = {"omnigen2": omnigen2_call, "bagel": bagel_call}[model]
+    layout, query_shape, key_shape = call(options.size or (1024 if gpu else 512), options.references)
+    torch.manual_seed(0)
+    query, key, value = (
+        torch.randn(1, *shape, device=device, dtype=options.dtype) for shape in (query_shape, key_shape, key_shape)
+    )
+    heads_first = [tensor.transpose(1, 2) for tensor in (query, key, value)]
+    rules = {"transcription": partial(transcription, query, key, layout)} | {
+        backend: partial(dar.rebalance, query, key, layout, dar.Config(backend=backend))
+        for backend in ("reference", "torch", "triton")[: 3 if gpu else 2]
+    }
+    reference_keys, expected = sum(span.tokens for span in layout.references), rules["reference"]()
+    for name, rule in rules.items():
+        # Only keys within rounding of a threshold may differ.
+        if (wrong := (rule() != expected).flatten(2).any(-1).sum().item()) > reference_keys / 1000:
+            raise SystemExit(f"{model}: {name} gives {wrong} keys another weight than the reference does.")
+    runs = {"attention": partial(F.scaled_dot_product_attention, *heads_first, enable_gqa=True)} | rules
+    memory = {name: harness.peak_megabytes(run, device) for name, run in runs.items()}
+    variants = {name: Variant(run) for name, run in runs.items()}
+    times = harness.interleaved(variants, device, options.rounds or 15, repeats=20 if gpu else 1)
+
+    per_pair = 2 * query_shape[1] * query_shape[2]
+    flops = dict.fromkeys(rules, per_pair * min(64, layout.target.tokens) * reference_keys)
+    flops["attention"] = 2 * per_pair * query_shape[0] * key_shape[0]
+    return [
+        {"model": model, "reference keys": reference_keys, "call": name}
+        | (timing := harness.spread(times[name]))
+        | {
+            "% of attention": 100 * harness.ratio(times[name], times["attention"]),
+            "% of ceiling": 100 * flops[name] / (timing["median ms"] / 1e3) / ceiling,
+            "peak MB": memory[name],
+        }
+        for name in runs
+    ]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = harness.parser(__doc__).parse_args(arguments)
+    ceiling = harness.ceiling(options.device, options.dtype)
+    models = [options.only] if options.only else ["omnigen2", "bagel"]
+    rows = [row for model in models for row in measure(model, options, ceiling)]
+    harness.report("kernel", rows, options, ceiling_tflops=ceiling / 1e12)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""That the benchmarks run and count correctly. No timing is asserted."""
+
+import json
+
+import pytest
+import torch
+
+from benchmarks import bagel_workloads, harness, kernel, model, omnigen2_workloads
+from benchmarks.counting import count
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr(harness, "ceiling", lambda device, dtype: 1e11)
+    monkeypatch.setattr(
+        omnigen2_workloads,
+        "_QUARTER",
+        {"hidden_size": 120, "num_attention_heads": 1, "num_kv_heads": 1, "num_layers": 2},
+    )
+    small = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 1, "num_hidden_layers": 2}
+    monkeypatch.setattr(bagel_workloads, "_QUARTER", bagel_workloads._QUARTER | small)
+
+    def rows(main, name, *arguments):
+        main([*arguments, "--device=cpu", "--dtype=float32", "--size=64", "--rounds=2", f"--out={tmp_path}"])
+        return json.loads((tmp_path / f"{name}.json").read_text())["rows"]
+
+    return rows
+
+
+def test_the_kernel_benchmark_reports_every_call_and_stops_on_a_wrong_result(run, monkeypatch):
+    calls = [row["call"] for row in run(kernel.main, "kernel")]
+    assert calls == ["attention", "transcription", "reference", "torch"] * 2
+    monkeypatch.setattr(kernel, "transcription", lambda query, key, layout: key)
+    with pytest.raises(SystemExit, match="another weight"):
+        run(kernel.main, "kernel")
+
+
+def test_bagels_real_shape_has_four_spans_of_about_18000_keys():
+    assert [span.tokens for span in kernel.bagel_call(1024, 2)[0].references] == [4096, 4900, 4096, 4900]
+
+
+@pytest.mark.parametrize("level", ["layer", "step"])
+def test_a_profile_names_the_stages_of_dar(run, level, tmp_path):
+    rows = run(model.main, level, level, "--profile")
+    assert {row["model"] for row in rows if row.get("% in DAR")} == {"omnigen2", "bagel"}
+    profile = (tmp_path / f"omnigen2-{level}-built-in-on.json").read_text()
+    assert all(f"dar.{stage}" in profile for stage in ("rebalance", "score", "weigh", "scale"))
+
+
+def test_counts_of_a_known_computation():
+    first, second = torch.ones(10, 20), torch.ones(20, 30)
+    counts = count(lambda: (first @ second).t().sum().item())
+    assert (counts.flops, counts.syncs, counts.peak) == (2 * 10 * 20 * 30, 1, 4 * 301)
+    assert counts.traffic == 4 * (200 + 600 + 300 + 300 + 1)
