@@ -28,6 +28,14 @@ from dar.trace import RECORD, TRACE_SUFFIX, ReferenceMap, Trace
 
 PUBLISHED_CASES = (200, 200, 240, 100, 200, 103)
 RUNS = ("off", "on")
+# A process's peak memory starts at its parent's, so each command runs under this small one and not under the judge's.
+METER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+"""
 
 
 @contextmanager
@@ -105,15 +113,12 @@ def write_project(root: Path, cases: int, side: int, endpoint: str) -> None:
 
 def measure(root: Path, title: str, *arguments: object) -> float:
     command = [sys.executable, "-m", "dar", *map(str, arguments), "--root", str(root)]
-    with tempfile.TemporaryFile("w+") as output:
-        start = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=output, stderr=output).pid, 0)
-        seconds = time.perf_counter() - start
-        if status:
-            output.seek(0)
-            sys.exit(output.read())
-    megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-    print(f"  {title:<24}{seconds:7.1f} s{usage.ru_utime + usage.ru_stime:7.1f} s CPU{megabytes:6.0f} MB", flush=True)
+    finished = subprocess.run([sys.executable, "-c", METER, *command], capture_output=True, text=True)
+    if finished.returncode:
+        sys.exit(finished.stderr)
+    seconds, cpu_seconds, peak = map(float, finished.stdout.split()[-3:])
+    megabytes = peak / (1e6 if sys.platform == "darwin" else 1e3)
+    print(f"  {title:<24}{seconds:7.1f} s{cpu_seconds:7.1f} s CPU{megabytes:6.0f} MB", flush=True)
     return seconds
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from dar.cli.generate import progress_bar
 from dar.cli.micon_options import AllowOutsideRefs, Root, print_table, warn
 from dar.errors import InputError, bullets
 
@@ -66,7 +67,8 @@ def evaluate(
     unfinished = []
     for index, current in enumerate(names):
         try:
-            outcome = _run(Evaluation(project, current, cases, judges), concurrency or config.concurrency, fresh)
+            evaluation = Evaluation(project, current, cases, judges)
+            outcome = _run(current, evaluation, concurrency or config.concurrency, fresh)
         except InputError as error:
             if not every:
                 raise
@@ -83,21 +85,15 @@ def evaluate(
     raise typer.Exit(1 if unfinished else 0)
 
 
-def _run(evaluation: "Evaluation", concurrency: int, fresh: bool) -> "Outcome":
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
+def _run(name: str, evaluation: "Evaluation", concurrency: int, fresh: bool) -> "Outcome":
     for warning in evaluation.warnings:
         warn(warning)
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("Judging", total=len(evaluation.cases))
-        try:
-            return evaluation.run(concurrency, fresh=fresh, on_case=lambda: progress.advance(bar))
-        except KeyboardInterrupt:
-            warn("The replies so far are saved. Run it again, without --fresh, to go on.", "Interrupted")
-            raise typer.Exit(130) from None
+    try:
+        with progress_bar(name) as progress:
+            return evaluation.run(concurrency, fresh=fresh, progress=progress)
+    except KeyboardInterrupt:
+        warn("The replies so far are saved. Run it again, without --fresh, to go on.", "Interrupted")
+        raise typer.Exit(130) from None
 
 
 def _show(name: str, outcome: "Outcome") -> bool:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from dar.cli.generate import progress_bar
 from dar.cli.micon_options import AllowOutsideRefs, Root
 
 
@@ -17,11 +18,9 @@ def report(
     allow_outside_refs: AllowOutsideRefs = False,
 ) -> None:
     """Write one HTML page, which opens offline, with scores, pictures, heat maps and verdicts."""
-    from rich.console import Console
-
     from dar.micon.project import Project
     from dar.micon.report import write_report
 
-    with Console(stderr=True).status("Making thumbnails"):
-        write_report(Project.open(root), names, out, allow_outside_refs=allow_outside_refs)
+    with progress_bar("report") as progress:
+        write_report(Project.open(root), names, out, allow_outside_refs=allow_outside_refs, progress=progress)
     print(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB).")

@@ -55,11 +55,12 @@ class Evaluation:
                 "Their scores are comparable with each other, but not with the paper's (see docs/micon-bench.md)."
             )
 
-    def run(self, concurrency: int, *, fresh: bool = False, on_case: Callable[[], None] = lambda: None) -> Outcome:
+    def run(self, concurrency: int, *, fresh: bool = False, progress: Callable[[int, int], None]) -> Outcome:
+        """`progress(finished, total)` is called at the start and after each case."""
         with exclusive(self._results_folder):
             most_images = max(len(case.references) for case in self.cases) + 1
             askers = {judge: Asker(judge, most_images, fresh) for judge in set(self._judges.values())}
-            results = asyncio.run(self._judge_all(askers, concurrency, on_case)) + self._missing
+            results = asyncio.run(self._judge_all(askers, concurrency, progress)) + self._missing
             return Outcome(
                 results=results,
                 folder=write_run(self._project, self._name, results, self._story_inputs()),
@@ -69,14 +70,15 @@ class Evaluation:
             )
 
     async def _judge_all(
-        self, askers: dict[Judge, Asker], concurrency: int, on_case: Callable[[], None]
+        self, askers: dict[Judge, Asker], concurrency: int, progress: Callable[[int, int], None]
     ) -> list[CaseResult]:
-        results = []
+        results: list[CaseResult] = []
+        progress(0, len(self.cases))
 
         async def work(queue: Iterator[Case]) -> None:
             for case in queue:
                 results.append(await self._judge(case, askers[self._judges[case.task]]))
-                on_case()
+                progress(len(results), len(self.cases))
 
         # Cases that a server refused come last in a rerun, or they could stop it before the rest every time.
         # Among new ones, stories go first: they take two requests, and would hold up the end.

@@ -3,7 +3,7 @@
 import base64
 import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -49,10 +49,12 @@ class Gallery:
         many = len(self.cases) * len(runs) > _MANY_PICTURES
         self._picture_side, self._reference_side = (288, 144) if many else (576, 288)
 
-    def cards(self) -> Iterator[tuple[Json, Json]]:
+    def cards(self, progress: Callable[[int, int], None]) -> Iterator[tuple[Json, Json]]:
         """For each case: the little that sorting and filtering need, and the rest, which is read only when shown."""
         with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:  # Pillow decodes without the GIL.
-            yield from pool.map(self._card, self.cases)
+            for finished, card in enumerate(pool.map(self._card, self.cases), 1):
+                progress(finished, len(self.cases))
+                yield card
 
     def _card(self, case: Case) -> tuple[Json, Json]:
         references = {name: self._thumbnail(path, self._reference_side) for name, path in case.references.items()}

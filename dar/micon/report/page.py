@@ -1,6 +1,6 @@
 """Putting the page together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import jinja2
@@ -27,6 +27,7 @@ def write_report(
     note: str | None = None,
     checks: Mapping[str, Mapping[CaseKey, str]] | None = None,
     allow_outside_refs: bool = False,
+    progress: Callable[[int, int], None] = lambda finished, total: None,
 ) -> None:
     """Shows the runs `names`, judged or not, against the first of them.
 
@@ -64,7 +65,7 @@ def write_report(
         interval_text=interval_text,
         chart=draw_chart(comparison, judged_colours) if comparison else None,
         rubrics={task: _describe_rubric(task) for task in dict.fromkeys(case.task for case in gallery.cases)},
-        cards=gallery.cards(),
+        cards=gallery.cards(progress),
     )
     write_atomically(out, b"".join(part.encode(errors="replace") for part in parts))
 
