@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from dar.cli.micon_options import Root, print_table, warn
+from dar.cli.options import Root
+from dar.cli.printing import print_table, warn
 from dar.errors import InputError
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dar.cli.generate import progress_bar
-from dar.cli.micon_options import AllowOutsideRefs, Root, print_table, warn
+from dar.cli.options import AllowOutsideRefs, Root
+from dar.cli.printing import print_table, progress_bar, warn
 from dar.errors import InputError, bullets
 
 if TYPE_CHECKING:

@@ -1,15 +1,13 @@
 """`dar generate`"""
 
 import json
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from dar.cli.micon_options import AllowOutsideRefs, Root, warn
+from dar.cli.options import AllowOutsideRefs, Root
+from dar.cli.printing import progress_bar, warn
 from dar.config import Config
 from dar.errors import InputError, bullets
 from dar.run.recipe import Recipe
@@ -119,26 +117,6 @@ def _project(recipe: Recipe, root: Path | None, name: str, **choice: Any) -> boo
         f"{summary.generated} generated, {summary.kept} already there, {len(summary.failed)} failed: {summary.folder}"
     )
     return not summary.failed
-
-
-@contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Starts at the first call, so that loading does not count toward the time left. In a log, a line a minute."""
-    from tqdm import tqdm
-
-    bars: list[Any] = []
-
-    def show(finished: int, total: int) -> None:
-        if not bars:
-            seconds = 0.1 if sys.stderr.isatty() else 60
-            bars.append(tqdm(desc=label, total=total, unit="picture", mininterval=seconds, maxinterval=60, smoothing=0))
-        bars[0].update(finished - bars[0].n)
-
-    try:
-        yield show
-    finally:
-        for bar in bars:
-            bar.close()
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from dar.cli.generate import progress_bar
-from dar.cli.micon_options import AllowOutsideRefs, Root
+from dar.cli.options import AllowOutsideRefs, Root
+from dar.cli.printing import progress_bar
 
 
 def report(
