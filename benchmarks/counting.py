@@ -43,6 +43,8 @@ class _Operators(TorchDispatchMode):
         output = func(*args, **(kwargs or {}))
         if formula := flop_registry.get(func.overloadpacket):
             self.counts.flops += formula(*args, **(kwargs or {}), out_val=output)
+        elif func.__name__.startswith("_linear_pointwise"):
+            self.counts.flops += 2 * output.numel() * args[0].shape[-1]
         self.counts.syncs += bool(
             {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
         ) and (func is not torch.ops.aten.index.Tensor or any(index.dtype == torch.bool for index in _tensors(args[1])))

@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dar.linear import Linear
+
 Row = dict[str, Any]
 
 
@@ -98,8 +100,8 @@ def peak_megabytes(run: Callable[[], Any], device: torch.device) -> float:
 def ceiling(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of a large matmul: the best that this machine does in this precision."""
     side = 8192 if device.type == "cuda" else 2048
-    first, second, out = torch.randn(3, side, side, device=device, dtype=dtype)
-    return 2 * side**3 / min(seconds(lambda: torch.mm(first, second.T, out=out), device, 3) for _ in range(6))
+    rows, layer = torch.randn(side, side, device=device, dtype=dtype), Linear(side, side, False, device, dtype)
+    return 2 * side**3 / min(seconds(torch.no_grad()(lambda: layer(rows)), device, 3) for _ in range(6))
 
 
 def report(name: str, rows: list[Row], options: argparse.Namespace, **facts: Any) -> None:

@@ -162,6 +162,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--compile", action="store_true", help="compile the built-in runtime's blocks")
     parser.add_argument("--profile", action="store_true", help="write torch.profiler traces, with dar.* stages")
     parser.add_argument("--full-width", action="store_true", help="the real number of heads, also on a CPU")
+    parser.add_argument("--no-onednn", action="store_true", help="the CPU matmul that upstream uses, for all")
     parser.add_argument("--sizes", type=int, nargs="+", help="for sweep; default: 512 1024 2048, on a CPU a quarter")
     options = parser.parse_args(arguments)
     models = [identify(options.model).lower()] if options.model else [options.only] if options.only else list(_MODELS)
@@ -170,6 +171,7 @@ def main(arguments: list[str] | None = None) -> None:
         harness.report("count", [row for model in models for row in count_step(model, options)], options)
         return
 
+    torch.backends.mkldnn.enabled = not options.no_onednn
     shrink = 4 if options.device.type == "cpu" else 1
     points = [(options.size or 1024 // shrink, options.references)]
     if options.level == "sweep":

@@ -9,9 +9,10 @@ from torch import Tensor
 from dar.config import Config
 from dar.kernels.common import FLAT_ULPS, Weighing, group_sizes, scale_in_place, stage
 from dar.layout import Layout
+from dar.linear import onednn_linear, suits_onednn
 
-# Probabilities held at once. A CPU wants them in its cache; a GPU wants few launches.
-_CPU_CHUNK, _GPU_CHUNK = 2**19, 2**24
+# Probabilities held at once. A GPU wants few launches; a CPU takes one key head at a time, to stay in its cache.
+_GPU_CHUNK = 2**24
 
 
 def weigh(query: Tensor, key: Tensor, layout: Layout, config: Config, scale: float, scale_keys: bool) -> Weighing:
@@ -48,12 +49,14 @@ def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
     keys, kv_heads, _ = key.shape
     # The query heads that share a key head become rows of one matmul: (kv heads, rows, dim).
     rows = query.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2).to(dtype)
-    columns = key.permute(1, 2, 0)
-    heads_at_once = max(1, (_CPU_CHUNK if key.device.type == "cpu" else _GPU_CHUNK) // (rows.shape[1] * keys))
+    heads_at_once = 1 if key.is_cpu else max(1, _GPU_CHUNK // (rows.shape[1] * keys))
     scores = rows.new_zeros(keys)
-    for q, k in zip(rows.split(heads_at_once), columns.split(heads_at_once), strict=True):
-        # Scaling inside the product keeps half-precision inputs exact even where TF32 is switched on.
-        logits = torch.baddbmm(scores, q, k.to(dtype), beta=0, alpha=scale)
+    for q, k in zip(rows.split(heads_at_once), key.transpose(0, 1).split(heads_at_once), strict=True):
+        k = k.to(dtype)
+        if suits_onednn(q, k):
+            logits = onednn_linear(q * scale, k[0].contiguous())
+        else:  # Scaling inside the product keeps half-precision inputs exact even where TF32 is switched on.
+            logits = torch.baddbmm(scores, q, k.mT, beta=0, alpha=scale)
         scores += torch.softmax(logits, dim=-1, out=logits).sum(dim=(0, 1))
     return scores
 

@@ -61,8 +61,8 @@ def load_weights(
     `rename` gives a stored tensor's name in the module, or None to leave it out. A tensor that is missing,
     misshapen or left over is an error, raised before any is read.
     """
-    expected = {name: list(tensor.shape) for name, tensor in module.state_dict().items()}
-    stored = {}
+    expected: dict[str | None, list[int]] = {name: list(tensor.shape) for name, tensor in module.state_dict().items()}
+    stored: dict[str | None, list[int]] = {}
     for path in files:
         with open_weights(path) as file:
             stored |= {rename(name): file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118

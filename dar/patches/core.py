@@ -60,7 +60,9 @@ class Patch(ABC):
     def uninstall(self) -> None:
         """Leaves the model as it was found."""
 
-    def begin(self, layouts: Layout | Sequence[Layout], time: Tensor | float | None, keys: int | None = None) -> None:
+    def begin(
+        self, layouts: Layout | Sequence[Layout], time: Tensor | float | None, keys: int | None = None
+    ) -> "Forward":
         """Opens a denoising pass on this thread, whether or not it has references.
 
         Args:
@@ -70,7 +72,12 @@ class Patch(ABC):
         """
         outer = getattr(_thread, "forward", None)
         # A pass of this same model can only be left over from an interrupt.
-        _thread.forward = _Forward(self, layouts, time, keys, outer.outer if outer and outer.patch is self else outer)
+        _thread.forward = Forward(self, layouts, time, keys, outer.outer if outer and outer.patch is self else outer)
+        return _thread.forward
+
+    def resume(self, forward: "Forward") -> None:
+        """For a host that takes several guidance branches through its layers side by side."""
+        _thread.forward = forward
 
     def end(self, completed: bool = True) -> None:
         """Closes the pass. If it `completed`, raises when a layer that should have acted never ran DAR."""
@@ -108,14 +115,16 @@ class Site:
         return key
 
 
-class _Forward:
+class Forward:
+    """One denoising pass of one guidance branch."""
+
     def __init__(
         self,
         patch: Patch,
         layouts: Layout | Sequence[Layout],
         time: Tensor | float | None,
         keys: int | None,
-        outer: "_Forward | None",
+        outer: "Forward | None",
     ) -> None:
         self.patch, self.layouts, self.keys, self.outer = patch, layouts, keys, outer
         self._rows = [layouts] if isinstance(layouts, Layout) else layouts
@@ -126,7 +135,7 @@ class _Forward:
         self._record = recorder.open_pass(time) if recorder else None
 
     def should_act(self, layer: int) -> bool:
-        rows = self._rows * len(self._times) if isinstance(self.layouts, Layout) else self._rows  # type: ignore[operator]
+        rows = [self.layouts] * len(self._times) if isinstance(self.layouts, Layout) else self.layouts
         return bool(self._acting(layer, rows))
 
     def reach(self, layer: int, query: Tensor, key: Tensor) -> Sequence[Layout]:
@@ -166,7 +175,7 @@ class _Forward:
         return weighings
 
 
-def _current_forward() -> _Forward:
+def _current_forward() -> Forward:
     forward = getattr(_thread, "forward", None)
     if forward is None:
         raise NotAppliedError(

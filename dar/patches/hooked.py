@@ -70,7 +70,7 @@ class HookedPatch(Patch):
 
 def transformer_of(target: Any) -> Any:
     """A pipeline's transformer or the target itself, from inside any torch.compile or PEFT wrapper."""
-    model = target if isinstance(target, torch.nn.Module) else getattr(target, "transformer", target)
+    model: Any = target if isinstance(target, torch.nn.Module) else getattr(target, "transformer", target)
     model = getattr(model, "_orig_mod", model)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 

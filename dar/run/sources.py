@@ -106,12 +106,16 @@ class BagelSource(_BuiltIn):
             )
 
     def open(self) -> Any:
-        if not self.recipe.upstream:
-            return super().open()
         from dar.models.bagel import HUB_FILES
-        from dar.run.upstream_bagel import open_upstream_bagel
+        from dar.models.bagel.checkpoint import read_sizes
+        from dar.models.bagel.request import check_size
 
         folder = fetch(self.recipe.model, HUB_FILES)
+        check_size(self.parsed, read_sizes(folder).transformer["grid_side"])  # From the header, before 29 GB are read.
+        if not self.recipe.upstream:
+            return super().open()
+        from dar.run.upstream_bagel import open_upstream_bagel
+
         return open_upstream_bagel(self.recipe.upstream, folder, self.placement.device, self.placement.dtype)
 
     def host(self, pipeline: Any) -> Any:

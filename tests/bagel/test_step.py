@@ -13,10 +13,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import dar
 from benchmarks.bagel_workloads import step_workloads
 from dar.errors import InputError, NotAppliedError
+from dar.linear import Linear
 from dar.models.bagel import layer
 from dar.models.bagel.blocks import Target
 from dar.models.bagel.denoiser import Denoiser
-from dar.models.bagel.linear import Linear
 from tests.bagel.golden import CHECKPOINT, TWO_REFS, Case, relative_error
 from tests.support import assert_within
 

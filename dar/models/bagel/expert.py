@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dar.models.bagel.linear import Linear
+from dar.linear import Linear
 
 
 def rotation(positions: Tensor, head_dim: int, theta: float) -> Tensor:

@@ -57,11 +57,7 @@ def make_request(
     if generator is not None and not isinstance(generator, torch.Generator):
         raise InputError(f"generator must be one torch.Generator, not {generator!r}.")
     longest = grid_side * PIXELS_PER_TOKEN
-    if max(settings.height or 0, settings.width or 0) > longest:
-        raise InputError(
-            f"This BAGEL checkpoint makes pictures of at most {longest} pixels a side, "
-            f"not height={settings.height}, width={settings.width}."
-        )
+    check_size(settings, grid_side)
     items = _items(prompt, image, inputs)
     if not isinstance(items[-1], str) and not settings.think and settings.cfg_text_scale > 1:
         warnings.warn(
@@ -76,6 +72,14 @@ def make_request(
     else:
         height, width = fit.size(sizes[-1]) if sizes else (longest, longest)
     return Request(items, settings, fit, (height // PIXELS_PER_TOKEN, width // PIXELS_PER_TOKEN))
+
+
+def check_size(settings: Settings, grid_side: int) -> None:
+    if max(settings.height or 0, settings.width or 0) > (longest := grid_side * PIXELS_PER_TOKEN):
+        raise InputError(
+            f"This BAGEL checkpoint makes pictures of at most {longest} pixels a side, "
+            f"not height={settings.height}, width={settings.width}."
+        )
 
 
 def check_length(request: Request, count_tokens: Callable[[str], int], limit: int) -> None:

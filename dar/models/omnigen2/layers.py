@@ -7,6 +7,7 @@ from diffusers.models.attention import AttentionModuleMixin
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dar.linear import Linear
 from dar.models.attention import attend
 from dar.models.omnigen2.rope import apply_rotary_emb
 
@@ -65,10 +66,10 @@ class Attention(nn.Module, AttentionModuleMixin):
         self.heads, self.head_dim = heads, width // heads
         self.norm_q = RMSNorm(self.head_dim, _HEAD_NORM_EPS)
         self.norm_k = RMSNorm(self.head_dim, _HEAD_NORM_EPS)
-        self.to_q = nn.Linear(width, width, bias=False)
-        self.to_k = nn.Linear(width, kv_heads * self.head_dim, bias=False)
-        self.to_v = nn.Linear(width, kv_heads * self.head_dim, bias=False)
-        self.to_out = nn.ModuleList([nn.Linear(width, width, bias=False)])
+        self.to_q = Linear(width, width, bias=False)
+        self.to_k = Linear(width, kv_heads * self.head_dim, bias=False)
+        self.to_v = Linear(width, kv_heads * self.head_dim, bias=False)
+        self.to_out = nn.ModuleList([Linear(width, width, bias=False)])
         self.processor = AttentionProcessor()
 
     def forward(self, tokens: Tensor, rotation: Tensor, mask: Tensor | None, last_rows: int | None) -> Tensor:
@@ -79,9 +80,9 @@ class Attention(nn.Module, AttentionModuleMixin):
 class FeedForward(nn.Module):
     def __init__(self, width: int, inner: int) -> None:
         super().__init__()
-        self.linear_1 = nn.Linear(width, inner, bias=False)
-        self.linear_2 = nn.Linear(inner, width, bias=False)
-        self.linear_3 = nn.Linear(width, inner, bias=False)
+        self.linear_1 = Linear(width, inner, bias=False)
+        self.linear_2 = Linear(inner, width, bias=False)
+        self.linear_3 = Linear(width, inner, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         if torch.is_grad_enabled():

@@ -82,9 +82,10 @@ class OmniGen2Pipeline(DiffusionPipeline, Lumina2LoraLoaderMixin):
             self.encode_prompt(text, chosen.max_sequence_length) for text in (prompt, chosen.negative_prompt or "")
         ]
         latents = self._noise("latents", latents, num_images_per_prompt, generated_size, generator)
+        noises: Sequence[Tensor | None] = [None] * len(sizes) if reference_noise is None else reference_noise
         references = [
             self.encode_reference(picture, size, self._noise("reference_noise", noise, 1, size, generator))
-            for picture, size, noise in zip(pictures, sizes, reference_noise or [None] * len(sizes), strict=True)
+            for picture, size, noise in zip(pictures, sizes, noises, strict=True)
         ]
         if references and hasattr(getattr(self.vae, "_hf_hook", None), "prev_module_hook"):
             self.maybe_free_model_hooks()  # Model offload expects the VAE last, and would leave it on the GPU.

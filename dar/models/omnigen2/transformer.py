@@ -112,7 +112,7 @@ class OmniGen2Transformer(ModelMixin, ConfigMixin, PeftAdapterMixin, AttentionMi
 
         time = step.once("time", lambda: self._embed_time(timestep, hidden_states))
         target = step.once("target", lambda: self._refine_pictures(hidden_states, None, time, branch))
-        pictures = [[]] * batch
+        pictures: list[list[Tensor]] = [[]] * batch
         if any(references):
             pictures = step.once("references", lambda: self._refine_references(references, time, branch))
         text = branch.once("text", lambda: self._refine_text(text_hidden_states, text_attention_mask))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dar.layout import Layout, Span
-from dar.patches import core
+from dar.patches.core import Forward, Patch, Site
 from dar.patches.hooked import refuse_sharding
 
 
@@ -16,7 +16,7 @@ class _Step(threading.local):
     """The built-in model runs all guidance branches in one call, so their passes are open side by side."""
 
     def __init__(self) -> None:
-        self.passes: list[Any] = []
+        self.passes: list[Forward] = []
 
 
 _step = _Step()
@@ -27,7 +27,7 @@ class BuiltInWiring:
     def fits(model: Any) -> bool:
         return all(hasattr(model, name) for name in ("plan_target", "llm2vae", "layers"))
 
-    def __init__(self, patch: core.Patch, model: Any) -> None:
+    def __init__(self, patch: Patch, model: Any) -> None:
         self.patch = patch
         self.attentions = [layer.attention for layer in model.layers]
 
@@ -54,24 +54,24 @@ class BuiltInWiring:
         if hasattr(block, "timestep"):  # Only the target has one; the rest is prefill and thinking.
             target = Span(1, 1 + len(block.latents), grid=block.grid)
             for context in block.plan.contexts:
-                self.patch.begin(Layout(target, context.references), 1 - block.timestep)
-                _step.passes.append(core._thread.forward)
+                _step.passes.append(self.patch.begin(Layout(target, context.references), 1 - block.timestep))
 
     @torch.compiler.disable
     def _end(self, model: torch.nn.Module, args: tuple[Any, ...], output: Any) -> None:
         passes, _step.passes = _step.passes, []
         for opened in passes:
-            core._thread.forward = opened
+            self.patch.resume(opened)
             self.patch.end(completed=output is not None)  # torch passes None when forward raised.
 
 
 @torch.compiler.disable
 def _rebalance(
-    site: core.Site, attention: torch.nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]
+    site: Site, attention: torch.nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Tensor, ...], dict[str, Any]] | None:
     if kwargs["branch"] is None:
         return None
     query, key, value = args
     if _step.passes:  # Else the site says that the model was called in a way that skips its hooks.
-        core._thread.forward = _step.passes[kwargs["branch"]]
+        forward = _step.passes[kwargs["branch"]]
+        forward.patch.resume(forward)
     return (query, site.rebalance(query, key, inplace=True), value), kwargs
