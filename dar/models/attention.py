@@ -18,9 +18,10 @@ def attend(
         mask = earlier if mask is None else mask & earlier
     if mask is not None:
         backend = "native"  # Flash and Sage kernels take no mask.
-    if query.shape[2] == key.shape[2] or _kernel_groups_heads(query, mask, backend):
-        grouped = query.shape[2] != key.shape[2]
-        return dispatch_attention_fn(query, key, value, attn_mask=mask, enable_gqa=grouped, backend=backend)
+    if query.shape[2] == key.shape[2]:
+        return dispatch_attention_fn(query, key, value, attn_mask=mask, backend=backend)
+    if _kernel_groups_heads(query, mask, backend):
+        return dispatch_attention_fn(query, key, value, attn_mask=mask, enable_gqa=True, backend=backend)
 
     # The query heads that share a key head become more rows of that one head.
     group = query.shape[2] // key.shape[2]
