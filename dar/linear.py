@@ -1,6 +1,6 @@
 """A matrix product that is as fast on AMD's CPUs as on Intel's.
 
-PyTorch multiplies float32 with MKL, which runs at half speed on AMD. Its oneDNN kernel does not.
+PyTorch multiplies float32 with MKL, which leaves AVX-512 unused on AMD. Its oneDNN kernel does not.
 `torch.backends.mkldnn.enabled = False` brings back the default.
 """
 

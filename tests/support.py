@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import PIL
 import pytest
 import torch
 from PIL import Image
@@ -15,6 +16,8 @@ from dar.cli import main
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
+# Pillow 12, the last for Python 3.10, resamples some sizes differently from the one that made the golden data.
+OLDER_PILLOW = int(PIL.__version__.split(".")[0]) < 13
 
 
 def oracle(query, key, target, references, gamma=0.15, high=0.7, low=0.3, queries=64, joint=False, scale=None):

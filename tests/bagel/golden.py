@@ -4,6 +4,7 @@ import json
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -53,6 +54,8 @@ class Case:
         return torch.Generator().manual_seed(self.record["seed"])
 
     def tensors(self, name):
+        if support.OLDER_PILLOW and self.name in ("cfg_interval", "three_refs"):
+            pytest.skip("This Pillow resamples the case's references differently; the recording needs Pillow 13")
         return load_file(self.folder / f"{self._stored(name)}.safetensors")
 
     def run(self, pipe, **overrides):

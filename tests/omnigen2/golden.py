@@ -3,12 +3,11 @@
 import json
 from contextlib import nullcontext
 
-import PIL
 import torch
 from safetensors.torch import load_file
 
 import dar
-from tests.support import DATA
+from tests.support import DATA, OLDER_PILLOW
 
 GOLDEN = DATA / "omnigen2"
 CHECKPOINT = GOLDEN / "checkpoint"
@@ -16,8 +15,6 @@ MODES = ("off", "per_reference", "joint")
 PIPELINE_CASES = ("two_refs", "three_refs", "one_ref", "no_refs", "cfg_range")
 BATCH_CASES = ("padded_batch", "padded_batch_empty_row")
 CALL, LATENTS, IMAGE = 2e-4, 5e-4, 2e-4
-# Pillow 12, the last for Python 3.10, resamples some sizes differently. It gets the references as recorded after that.
-_OLDER_PILLOW = int(PIL.__version__.split(".")[0]) < 13
 
 
 class Case:
@@ -26,7 +23,7 @@ class Case:
         self.spec = json.loads((self.folder / "case.json").read_text(encoding="utf-8"))
         self.inputs = load_file(self.folder / "inputs.safetensors")
         self.references = [self.folder / file for file in self.spec.get("input_images", ())]
-        if _OLDER_PILLOW:
+        if OLDER_PILLOW:  # It gets the references as they were recorded after resizing.
             self.references = [path.with_stem(f"{path.stem}_resized") for path in self.references]
 
     def expected(self, mode):
