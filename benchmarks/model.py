@@ -151,7 +151,7 @@ def plot_sweep(rows: list[Row], path: Path) -> None:
                 axis.set(xlabel="references", xticks=range(1, 6))
         axes[0].set(title=f"{model}: one layer with DAR", ylabel="ms", yscale="log")
         axes[1].set(title=f"{model}: DAR's share of the layer", ylabel="%", ylim=(0, None))
-        axes[1].legend(frameon=False)
+    figure.legend(*axes[1].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.savefig(path, dpi=90)
 
 
