@@ -46,8 +46,8 @@ def prepare(
     heads, (kv_heads, dim) = query.shape[1], key.shape[1:]
     unit = 8 if _aligned(query) and _aligned(key) else 1
     # Float32 products run outside the tensor cores and unaligned loads need an address each: both take more
-    # registers, and spill at the larger tile.
-    block_q, block_k = (64, 64) if key.dtype != torch.float32 and unit > 1 else (16, 32)
+    # registers, and spill at the larger tile or when `head_scores` prefetches its queries.
+    block_q, block_k, query_stages = (64, 64, 2) if key.dtype != torch.float32 and unit > 1 else (16, 32, 1)
     stream = torch.cuda.current_stream(key.device).cuda_stream if key.is_cuda else None
     blocks = _block_table(layout.references, config.scope == "joint", block_k, key.device, stream)
     block_count, key_count = len(blocks), sum(span.tokens for span in layout.references)
@@ -79,7 +79,7 @@ def prepare(
             kernels.head_scores,
             (block_count, kv_heads),
             (*inputs, partial_scores, *rows, key_count, scale_log2),
-            scoring,
+            scoring | {"num_stages": query_stages},
         ),
         Launch(
             kernels.total_scores,

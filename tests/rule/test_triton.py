@@ -19,7 +19,8 @@ LAYOUT = dar.Layout((10, 20), [(0, 10)])
 
 def test_kernels_compile_for_three_gpu_generations_without_spills_or_variants_per_length():
     pytest.importorskip("triton", minversion="3.4", reason="compiling without a GPU needs Triton 3.4's interface")
-    cases = ["80:bfloat16:120", "89:float16:64", "90:bfloat16:128", "90:float32:120", "80:bfloat16:128:unaligned"]
+    cases = ["80:bfloat16:120", "89:float16:64", "90:bfloat16:128", "80:float32:120"]
+    cases += ["80:bfloat16:128:unaligned", "90:float32:64:unaligned"]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.rule.compile_for_gpus", *cases]
     built = [json.loads(line) for line in subprocess.check_output(command, env=environment, cwd=ROOT).splitlines()]
