@@ -5,6 +5,7 @@ import os
 import tempfile
 import uuid
 from pathlib import Path
+from typing import Any
 
 from dar.errors import InputError
 
@@ -26,6 +27,29 @@ def read_text(path: Path, limit: int = MEGABYTE) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}: line {line} is not UTF-8. Save the file with the UTF-8 encoding.") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path, limit: int = MEGABYTE) -> Any:
+    text = read_text(path, limit)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON: {error}.{_json_advice(error, text)}") from error
+
+
+def _json_advice(error: Exception, text: str) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return ""
+    before, after = text[: error.pos].rstrip(), text[error.pos :]
+    likely_causes = [
+        (not text.strip(), " The file is empty."),
+        (not after.strip() or "Unterminated" in error.msg, " The file is cut off: restore it, or download it again."),
+        (after.startswith("```"), " Remove the Markdown fence."),
+        (after.startswith(("//", "/*", "#")), " Remove the comment."),
+        (before.endswith(",") and after.startswith(("]", "}")), " Remove the trailing comma."),
+        ("escape" in error.msg, " Double each backslash."),
+    ]
+    return next((advice for applies, advice in likely_causes if applies), "")
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

@@ -60,14 +60,6 @@ def read_yaml(path: Path, model: type[Model]) -> Model:
     return validate({} if data is None else data, model, path)
 
 
-def read_json(path: Path, limit: int) -> Any:
-    text = read_text(path, limit)
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid JSON: {error}.") from error
-
-
 def read_stored(path: Path, model: type[Model], version: int) -> Model:
     """A JSON file that `dar` wrote, in a format no newer than `version`."""
     try:

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from dar.errors import InputError
-from dar.files import MEGABYTE, read_text
+from dar.files import read_json, read_text
 from dar.micon.cases import STORY
-from dar.micon.documents import read_json
 from dar.micon.project import visible_entries
 from dar.micon.results import CaseResult
 from dar.micon.rubric import RUBRICS
@@ -54,7 +53,7 @@ def _candidate(details: Path | None) -> CandidateVerdict | None:
 
 
 def _saved_candidate(details: Path) -> dict[str, Any]:
-    data = read_json(details, MEGABYTE)
+    data = read_json(details)
     if not isinstance(data, dict) or not isinstance(data.get("evaluation_result"), dict):
         raise InputError(f"{details}: `evaluation_result` is missing.")
     return data["evaluation_result"]
@@ -63,7 +62,7 @@ def _saved_candidate(details: Path) -> dict[str, Any]:
 def _official_overall(task: str, judgment_file: Path, details: Path | None) -> float | None:
     """The official evaluator's lenient reading, which explains its figure. None where it leaves the case out."""
     try:
-        judgment = read_json(judgment_file, MEGABYTE)
+        judgment = read_json(judgment_file)
         found = judgment.get("checkpoint_results", judgment.get("checkpoints")) or {
             key: value for key, value in judgment.items() if "_check_" in key
         }

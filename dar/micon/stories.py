@@ -5,9 +5,9 @@ from pathlib import Path
 import pydantic
 
 from dar.errors import InputError
-from dar.files import MEGABYTE
+from dar.files import MEGABYTE, read_json
 from dar.micon.cases import STORY, Case, Sentences
-from dar.micon.documents import Document, read_json, validate
+from dar.micon.documents import Document, validate
 from dar.micon.project import Project
 
 _MAX_BYTES = 20 * MEGABYTE

@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from dar.errors import InputError, UnsupportedError
-from dar.models.weights import read_json
+from dar.models.weights import read_config
 
 OMNIGEN2, BAGEL = "OmniGen2", "BAGEL"
 
@@ -21,7 +21,7 @@ def identify(model: str | os.PathLike[str]) -> str:
             f"{model} has neither model_index.json (OmniGen2, diffusers) nor llm_config.json (BAGEL). "
             "Name the checkpoint's top folder, or a hub id such as OmniGen2/OmniGen2."
         )
-    index = read_json(folder / "model_index.json")
+    index = read_config(folder / "model_index.json")
     name = str(index.get("_class_name"))
     return OMNIGEN2 if "OmniGen2" in name or "mllm" in index else name
 

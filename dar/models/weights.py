@@ -1,6 +1,5 @@
 """Reading a checkpoint's JSON and safetensors files. No code or pickle in it is ever run."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,18 +9,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from dar.errors import InputError, bullets
-from dar.files import read_text
+from dar.files import read_json
 
 _INCOMPLETE = "The checkpoint is incomplete: download it again."
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{path} is missing. {_INCOMPLETE}")
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}: not valid JSON ({error}). Mend it or download it again.") from error
+    content = read_json(path)
     if not isinstance(content, dict):
         raise InputError(f"{path}: should hold a JSON object. Download it again.")
     return content
@@ -31,7 +27,7 @@ def weight_files(folder: Path) -> list[Path]:
     """The shards that the folder's index names, else its one safetensors file."""
     # The shortest name is the plain one, beside variants such as `.fp16`.
     if indexes := sorted(folder.glob("*.safetensors.index*.json"), key=lambda path: len(path.name)):
-        return [folder / name for name in sorted(set(read_json(indexes[0]).get("weight_map", {}).values()))]
+        return [folder / name for name in sorted(set(read_config(indexes[0]).get("weight_map", {}).values()))]
     files = sorted(folder.glob("*.safetensors"), key=lambda path: (len(path.name), path.name))
     if not files:
         raise InputError(f"{folder} holds no .safetensors file, and pickled weights are never loaded. {_INCOMPLETE}")

@@ -85,6 +85,25 @@ def test_a_numeric_id_finds_its_story(bench):
     assert "red disc" in everything_read(bench)[3]["7"].background_summary
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("\n", "is empty"),
+        ('{"cases": [{"case_id": "ca', "cut off"),
+        ('{"cases": [', "cut off"),
+        ('```json\n{"cases": []}\n```', "Markdown fence"),
+        ('{\n  // Stories.\n  "cases": []}', "comment"),
+        ('{"cases": [],\n}', "trailing comma"),
+        ('{"cases": [1, ]}', "trailing comma"),
+        ('{"cases": "C:\\data"}', "backslash"),
+    ],
+)
+def test_broken_json_names_its_cause(bench, text, cause):
+    bench.story_file.write_text(text)
+    with pytest.raises(InputError, match=f"not valid JSON.*{cause}"):
+        everything_read(bench)
+
+
 def test_a_constraint_with_a_colon_stays_a_sentence(bench):
     edit(bench.case_file, "- No listed shape is left out.", "- Colour: no")
     assert read_cases(bench.project)[0][0].hard_constraints[0] == "Colour: no"

@@ -22,7 +22,7 @@ from pydantic import (
 
 from dar.errors import InputError, bullets
 from dar.models.bagel.names import LM_HEAD
-from dar.models.weights import open_weights, read_json
+from dar.models.weights import open_weights, read_config
 
 MODEL_FILE, VAE_FILE, TOKENIZER_FILE = "ema.safetensors", "ae.safetensors", "tokenizer.json"
 LLM_CONFIG, VIT_CONFIG = "llm_config.json", "vit_config.json"
@@ -125,7 +125,7 @@ _Config = TypeVar("_Config", bound=BaseModel)
 
 def _read_config(path: Path, schema: type[_Config]) -> _Config:
     try:
-        return schema.model_validate(read_json(path))
+        return schema.model_validate(read_config(path))
     except ValidationError as error:
         problems = (": ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors())
         raise InputError(f"{path}: not a config that BAGEL can be built from.{bullets(problems)}") from error

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, Qwen2Config, Qwen2Model
 from dar.errors import InputError
 from dar.models.omnigen2.pipeline import OmniGen2Pipeline
 from dar.models.omnigen2.transformer import OmniGen2Transformer
-from dar.models.weights import load_weights, read_json, weight_files
+from dar.models.weights import load_weights, read_config, weight_files
 
 _DECODER_SIZES = (
     "vocab_size",
@@ -29,7 +29,7 @@ _DECODER_SIZES = (
 
 
 def load_omnigen2(folder: Path, device: torch.device, dtype: torch.dtype) -> OmniGen2Pipeline:
-    schedule = read_json(folder / "scheduler" / "scheduler_config.json")
+    schedule = read_config(folder / "scheduler" / "scheduler_config.json")
     tokenizer = _load_tokenizer(folder / "processor")
     with init_empty_weights():
         transformer = _build(OmniGen2Transformer, folder / "transformer" / "config.json")
@@ -42,7 +42,7 @@ def load_omnigen2(folder: Path, device: torch.device, dtype: torch.dtype) -> Omn
 
 
 def _build(model_class: Any, path: Path) -> Any:
-    config, known = read_json(path), inspect.signature(model_class.__init__).parameters
+    config, known = read_config(path), inspect.signature(model_class.__init__).parameters
     try:
         return model_class(**{name: value for name, value in config.items() if name in known})
     except (TypeError, ValueError) as error:
@@ -51,7 +51,7 @@ def _build(model_class: Any, path: Path) -> Any:
 
 def _build_text_encoder(path: Path) -> Qwen2Model:
     """On text alone, Qwen2.5-VL's decoder is a plain Qwen2, so its vision tower and vocabulary head are left out."""
-    config = read_json(path)
+    config = read_config(path)
     config |= config.get("text_config") or {}
     config |= config.get("rope_parameters") or {}
     try:
