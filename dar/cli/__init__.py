@@ -1,5 +1,6 @@
 """The command line: argument parsing and printing only. Commands import heavy packages when they run."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -28,6 +29,9 @@ app.command()(report)
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 when done, 1 when some cases failed and 2 on bad usage or input."""
+    # Windows gives redirected output a legacy code page, which lacks most characters that a name or a reply may hold.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(args=arguments, prog_name="dar")
     except DARError as error:

@@ -1,6 +1,9 @@
 """`dar compare`."""
 
 import csv
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -39,6 +42,12 @@ def test_the_terminal_table_says_what_was_left_out(bench, two_runs):
     assert "Average 91.00 99.00 +8.00 [+0.00, +12.00] 4" in " ".join(finished.out.split())
     assert "too few" in finished.out
     assert "4 of 5 cases scored, 1 failed (with those as 0 the mean is 79.20)" in finished.err
+
+
+def test_output_in_a_legacy_code_page_escapes_what_it_lacks(bench, two_runs):
+    bench.store("进", [scored(OBJECT, 0)])
+    command = [sys.executable, "-m", "dar", "compare", "off", "进", "--root", bench.root]
+    assert b"\\u8fdb" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
 
 
 def test_markdown_and_latex_have_the_papers_columns_and_keep_names_as_text(bench):
