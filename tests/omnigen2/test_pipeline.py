@@ -188,6 +188,8 @@ def drop_tensor(path):
         ("vae/*.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-9]), "cut off"),
         ("vae/*.safetensors", lambda path: path.rename(path.with_suffix(".bin")), "pickled weights are never loaded"),
         ("transformer/config.json", lambda path: edit_json(path, lambda c: c | {"num_layers": 2}), "do not fit"),
+        ("transformer/config.json", lambda path: edit_json(path, lambda c: c | {"norm_eps": None}), "`norm_eps` must"),
+        ("vae/config.json", lambda path: edit_json(path, lambda c: c | {"scaling_factor": 1e999}), "a finite number"),
         ("vae/config.json", lambda path: path.write_text("{"), "not valid JSON"),
         ("model_index.json", lambda path: path.unlink(), "top folder"),
     ],

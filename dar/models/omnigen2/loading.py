@@ -1,6 +1,7 @@
 """From the official folder to a pipeline. Unknown config keys are ignored; missing weights are errors."""
 
 import inspect
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,11 @@ def load_omnigen2(folder: Path, device: torch.device, dtype: torch.dtype) -> Omn
 
 def _build(model_class: Any, path: Path) -> Any:
     config, known = read_config(path), inspect.signature(model_class.__init__).parameters
+    # A bad size fails at once, but a bad factor only after the weights have loaded.
+    for name, value in config.items():
+        is_factor = name in known and isinstance(known[name].default, float)
+        if is_factor and not (isinstance(value, int | float) and math.isfinite(value)):
+            raise InputError(f"{path}: `{name}` must be a finite number, not {value!r}. Mend it or download it again.")
     try:
         return model_class(**{name: value for name, value in config.items() if name in known})
     except (TypeError, ValueError) as error:
