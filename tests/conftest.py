@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -29,3 +30,12 @@ def isolated(monkeypatch):
     if "torch._dynamo" in sys.modules and torch._dynamo.utils.counters:
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
+
+
+@pytest.fixture
+def no_stray_patches(request):
+    """A model that an earlier test dropped while patched leaves its idle shims until the next removal."""
+    from dar.patches import shim  # It imports Triton, which must see TRITON_INTERPRET first.
+
+    gc.collect()
+    shim.release(request)

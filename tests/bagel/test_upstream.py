@@ -35,6 +35,7 @@ def infer(inferencer, **overrides):
     return inferencer.interleave_inference([*PICTURES, PROMPT], **TWO_REFS.record["arguments"] | overrides)[-1]
 
 
+@pytest.mark.usefixtures("no_stray_patches")
 def test_inferencer_is_patched_and_a_second_model_is_not(inferencer, open_upstream):
     navit, other = sys.modules["modeling.bagel.qwen2_navit"], open_upstream()
     infer(inferencer)  # Upstream itself adds an attribute in its first run.

@@ -103,6 +103,7 @@ def test_context_filled_while_unpatched_is_refused(model):
         assert_attends(model, wholly, "per_reference")
 
 
+@pytest.mark.usefixtures("no_stray_patches")
 def test_other_models_are_untouched_and_removal_leaves_nothing(model):
     def state():
         return [(set(vars(module)), len(module._forward_pre_hooks)) for module in model.modules()]

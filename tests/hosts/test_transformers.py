@@ -19,6 +19,7 @@ CPU = torch.device("cpu")
 
 @pytest.mark.parametrize("scope", ["per_reference", "joint"])
 @pytest.mark.parametrize("name", HOSTS)
+@pytest.mark.usefixtures("no_stray_patches")
 def test_matches_the_oracle_and_removal_is_exact(name, scope):
     model, inputs = transformer(name), call(name)
     stock, wanted = inputs(model), expected(model, inputs, joint=scope == "joint")

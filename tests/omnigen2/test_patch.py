@@ -22,6 +22,7 @@ def state(model):
     return [(type(m), set(vars(m)), getattr(m, "processor", None), len(m._forward_pre_hooks)) for m in model.modules()]
 
 
+@pytest.mark.usefixtures("no_stray_patches")
 def test_removal_restores_the_output_and_leaves_nothing(model):
     before, stock, rope = BATCH.call(model), state(model), layers.apply_rotary_emb
     with dar.apply(model) as handle:
