@@ -30,11 +30,11 @@ def open_picture(source: Picture) -> Image.Image:
 
 
 def picture_bytes(path: Path, *, as_png: bool = False) -> tuple[bytes, str]:
-    """What to upload for `path`, and its media type. A plain RGB PNG or JPEG is sent untouched unless `as_png`."""
+    """What to upload for `path`, and its media type. A plain RGB PNG goes untouched; so does a JPEG unless `as_png`."""
     with _open_file(path) as image:
         upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
         plain = image.mode == "RGB" and upright and "transparency" not in image.info
-        if plain and not as_png and image.format in ("PNG", "JPEG"):
+        if plain and (image.format == "PNG" or (image.format == "JPEG" and not as_png)):
             return path.read_bytes(), Image.MIME[image.format]
         buffer = io.BytesIO()
         _as_shown(image).save(buffer, "PNG")

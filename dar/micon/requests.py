@@ -41,10 +41,7 @@ class Request:
     def messages(self) -> list[Any]:
         content: list[dict[str, Any]] = [{"type": "text", "text": self.prompt.text}]
         for path in self.pictures:
-            data, media_type = picture_bytes(path)
-            # The benchmark sends these as PNG. Encoding one that already is would take long and change no pixel.
-            if self.kind == "candidates" and media_type != "image/png":
-                data, media_type = picture_bytes(path, as_png=True)
+            data, media_type = picture_bytes(path, as_png=self.kind == "candidates")  # As the benchmark sends them.
             url = f"data:{media_type};base64,{base64.b64encode(data).decode()}"
             content.append({"type": "image_url", "image_url": {"url": url}})
         system = [{"role": "system", "content": self.prompt.system}] if self.prompt.system else []
