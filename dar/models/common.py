@@ -49,9 +49,10 @@ def draw_noise(
     return randn_tensor(tuple(shape), generator=generator, device=device, dtype=dtype)
 
 
-def require_finite(latents: torch.Tensor) -> None:
-    if not latents.isfinite().all():
-        raise NonFiniteError(latents.dtype)
+def require_finite(values: torch.Tensor, dtype: torch.dtype | None = None) -> None:
+    """`dtype` is the one that the model computed in, if `values` has another."""
+    if not values.isfinite().all():
+        raise NonFiniteError(dtype or values.dtype)
 
 
 def to_picture(pixels: np.ndarray, dtype: torch.dtype) -> Image.Image:

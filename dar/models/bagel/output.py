@@ -9,7 +9,7 @@ from diffusers.utils import BaseOutput
 from PIL import Image
 from torch import Tensor
 
-from dar.errors import NonFiniteError
+from dar.models.common import require_finite
 
 StepCallback = Callable[[Any, int, float, dict[str, Tensor]], dict[str, Tensor] | None]
 
@@ -30,13 +30,11 @@ def after_step(callback: StepCallback | None, pipeline: object, step: int, times
 
 def as_images(latents: Tensor, decode: Callable[[Tensor], Tensor], output_type: str, dtype: torch.dtype) -> Any:
     """`decode` turns the latent patches into (3, height, width) pixels from -1 to 1. `dtype` is the model's."""
-    if not latents.isfinite().all():
-        raise NonFiniteError(dtype)
+    require_finite(latents, dtype)
     if output_type == "latent":
         return latents[None]
     pixels = decode(latents)
-    if not pixels.isfinite().all():
-        raise NonFiniteError(dtype)
+    require_finite(pixels, dtype)
     pixels = (pixels / 2 + 0.5).clamp(0, 1)
     if output_type == "pt":
         return pixels[None]
