@@ -75,10 +75,6 @@ class Patch(ABC):
         _thread.forward = Forward(self, layouts, time, keys, outer.outer if outer and outer.patch is self else outer)
         return _thread.forward
 
-    def resume(self, forward: "Forward") -> None:
-        """For a host that takes several guidance branches through its layers side by side."""
-        _thread.forward = forward
-
     def end(self, completed: bool = True) -> None:
         """Closes the pass. If it `completed`, raises when a layer that should have acted never ran DAR."""
         forward = getattr(_thread, "forward", None)
@@ -133,6 +129,10 @@ class Forward:
             self._times = time.flatten().tolist() if isinstance(time, Tensor) else [time]
         recorder = recorder_of(patch)
         self._record = recorder.open_pass(time) if recorder else None
+
+    def resume(self) -> None:
+        """For a host that takes several guidance branches through its layers side by side."""
+        _thread.forward = self
 
     def should_act(self, layer: int) -> bool:
         rows = [self.layouts] * len(self._times) if isinstance(self.layouts, Layout) else self.layouts

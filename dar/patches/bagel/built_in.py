@@ -60,7 +60,7 @@ class BuiltInWiring:
     def _end(self, model: torch.nn.Module, args: tuple[Any, ...], output: Any) -> None:
         passes, _step.passes = _step.passes, []
         for opened in passes:
-            self.patch.resume(opened)
+            opened.resume()
             self.patch.end(completed=output is not None)  # torch passes None when forward raised.
 
 
@@ -72,6 +72,5 @@ def _rebalance(
         return None
     query, key, value = args
     if _step.passes:  # Else the site says that the model was called in a way that skips its hooks.
-        forward = _step.passes[kwargs["branch"]]
-        forward.patch.resume(forward)
+        _step.passes[kwargs["branch"]].resume()
     return (query, site.rebalance(query, key, inplace=True), value), kwargs
