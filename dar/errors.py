@@ -1,10 +1,18 @@
 """Errors that a user can mend. Each message names the cause and the fix."""
 
+import re
 from collections.abc import Iterable
+
+# Terminal control codes, marks that reorder a line, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_NAMES_SHOWN = 3
 
 
 class DARError(Exception):
     """Base of every error that `dar` raises on purpose."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InputError(DARError, ValueError):
@@ -27,6 +35,38 @@ class NonFiniteError(DARError, FloatingPointError):
             f"The latents hold NaN or infinity after denoising in {dtype}. "
             "float16 overflows easily: use bfloat16 (--dtype bfloat16) or float32."
         )
+
+
+def printable(text: str) -> str:
+    """Spells out what a terminal would obey or UTF-8 cannot hold, such as the bytes of a Latin-1 file name."""
+
+    def spelled(match: re.Match[str]) -> str:
+        code = ord(match[0])
+        is_byte = 0xDC80 <= code <= 0xDCFF  # How Python holds a byte of a name that it could not decode.
+        return f"\\x{code & 0xFF:02x}" if code < 0x100 or is_byte else f"\\u{code:04x}"
+
+    return _UNPRINTABLE.sub(spelled, text.replace("\r\n", "\n"))
+
+
+def by_cause(problems: Iterable[str | tuple[str, str]], noun: str = "case") -> list[str]:
+    """One line for each cause, with a count where it recurs. A problem is `(where, cause)` or `"where: cause"`."""
+    places: dict[str, list[str]] = {}
+    for problem in problems:
+        where, cause = problem if isinstance(problem, tuple) else _where_and_cause(problem)
+        places.setdefault(cause, []).append(where)
+    lines = []
+    for cause, names in places.items():
+        shown = ", ".join(names[:_NAMES_SHOWN])
+        if len(names) > _NAMES_SHOWN:
+            shown += f" and {len(names) - _NAMES_SHOWN} more"
+        where = shown if len(names) == 1 or not names[0] else f"{len(names)} {noun}s ({shown})"
+        lines.append(f"{where}: {cause}" if names[0] else cause)
+    return lines
+
+
+def _where_and_cause(problem: str) -> tuple[str, str]:
+    where, colon, cause = problem.partition(": ")
+    return (where, cause) if colon else ("", problem)
 
 
 def bullets(lines: Iterable[object]) -> str:

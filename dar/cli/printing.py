@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from dar.errors import printable
+
 
 def warn(message: str, heading: str = "Warning") -> None:
-    from dar.micon.text import printable
-
     print(f"{heading}: {printable(message)}", file=sys.stderr)
 
 
@@ -21,9 +21,9 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
     table = Table(box=box.SIMPLE, pad_edge=False)
     for index, heading in enumerate(rows[0]):
-        table.add_column(Text(heading), justify="right" if index else "left", overflow="fold")
+        table.add_column(Text(printable(heading)), justify="right" if index else "left", overflow="fold")
     for index, row in enumerate(rows[1:], 1):
-        table.add_row(*map(Text, row), style="bold" if index == len(rows) - 1 else None)
+        table.add_row(*(Text(printable(cell)) for cell in row), style="bold" if index == len(rows) - 1 else None)
     Console(width=None if sys.stdout.isatty() else 240).print(table)
 
 

@@ -2,7 +2,8 @@
 
 import re
 
-_UNWRITABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+from dar.errors import printable
+
 _LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -13,11 +14,6 @@ _LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
     "[": "{[}",  # At the start of a row, either would be read as part of the line break before it.
     "*": "{*}",
 }
-
-
-def printable(text: str) -> str:
-    """Without terminal control codes, and without the lone surrogates that JSON allows and UTF-8 does not."""
-    return _UNWRITABLE.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r\n", "\n"))
 
 
 def excerpt(text: str, length: int = 300) -> str:
