@@ -1,4 +1,4 @@
-"""Where a host's tokens are in one attention call."""
+"""Where a host's tokens are in one attention call, and where its sampler is. Plain data, shared with the models."""
 
 import operator
 from collections.abc import Iterable
@@ -60,6 +60,15 @@ class Layout:
                         f"The reference spans ({first.start}, {first.stop}) and ({second.start}, {second.stop}) "
                         "overlap. A key belongs to one reference at most."
                     )
+
+
+@dataclass(frozen=True)
+class Step:
+    """Step `index` of `count`, from 0, at the exact flow time `time`, which runs from 0 (noise) to 1."""
+
+    index: int
+    count: int
+    time: float
 
 
 def spans_from_grids(start: int, grids: Iterable[tuple[int, int]]) -> list[Span]:
