@@ -17,7 +17,7 @@ def load(
     offload: str | None = None,
     quantize: str | None = None,
 ) -> Any:
-    """An unpatched OmniGen2 or BAGEL pipeline, whichever the files hold.
+    """An unpatched OmniGen2 or BAGEL pipeline, whichever the files hold. "miniature" is a toy that comes with `dar`.
 
     Args:
         device: By default a GPU if there is one. "balanced" spreads the transformer over all GPUs.
@@ -28,7 +28,7 @@ def load(
     import diffusers
     from packaging.version import Version
 
-    from dar.models.checkpoints import BAGEL, OMNIGEN2, fetch, identify
+    from dar.models.checkpoints import BAGEL, OMNIGEN2, default_settings, fetch, identify
     from dar.models.placement import Placement
 
     if Version(diffusers.__version__) < Version(_DIFFUSERS_NEEDED):
@@ -52,6 +52,7 @@ def load(
             f"{folder_or_hub_id} holds a {kind}, and dar.load opens OmniGen2 and BAGEL. "
             "Load it with diffusers, then call dar.apply(pipe)."
         )
-    pipeline = load_folder(fetch(folder_or_hub_id, files), placement.loading_device, placement.dtype)
-    placement.apply(pipeline)
+    pipeline = load_folder(fetch(folder_or_hub_id, files), placement)
+    placement.start_offload(pipeline)
+    pipeline.default_settings = default_settings(folder_or_hub_id)
     return pipeline

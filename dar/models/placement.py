@@ -1,11 +1,15 @@
 """Where a pipeline's weights live, and in what form. diffusers, accelerate and torchao do the work."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
+from tqdm.auto import tqdm
 
 from dar.errors import InputError, UnsupportedError
+from dar.models.weights import Weights
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 OFFLOADS = ("model", "group")
@@ -13,6 +17,8 @@ QUANTIZATIONS = ("int8", "fp8")
 _ALL_GPUS = "balanced"
 # Left free on each card of a device map, for activations, caches and the VAE's decoder.
 _HEADROOM_BYTES = 4 * 2**30
+# Fewer bytes than this load too fast to need a progress bar.
+_QUIET_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -39,35 +45,85 @@ class Placement:
         target = _device("cuda:0" if spread else device)
         return cls(target, _dtype(dtype, target), offload, quantize, spread)
 
-    @property
-    def loading_device(self) -> torch.device:
-        """Weights go straight to the device, unless they may not fit there as they are."""
-        return torch.device("cpu") if self.offload or self.quantize or self.spread else self.device
+    def fill(self, module: nn.Module, weights: Weights, name: str, dtype: torch.dtype | None = None) -> None:
+        """Reads the weights of the empty component `name`. Each is converted, quantised and put where it stays before
+        the next is read. Fill the transformer last, since it is spread over the room that the others leave."""
+        is_transformer = name == "transformer"
+        quantised = _block_linears(module) if self.quantize and is_transformer else {}
+        home = torch.device("cpu") if self.offload else self.device
+        homes = self._device_map(module) if self.spread and is_transformer else {}
+        total = sum(tensor.size for tensor in weights.values())
+        quiet = total < _QUIET_BYTES or os.environ.get("LOCAL_RANK", "0") != "0"
+        with tqdm(desc=f"Loading {name}", total=total, unit="B", unit_scale=True, mininterval=1, disable=quiet) as bar:
+            for path, stored in weights.items():
+                owner, _, attribute = path.rpartition(".")
+                device = next((homes[part] for part in homes if f"{path}.".startswith(f"{part}.")), home)
+                values = stored.read(torch.device(device), dtype or self.dtype)
+                setattr(module.get_submodule(owner), attribute, nn.Parameter(values, requires_grad=False))
+                if owner in quantised and attribute == "weight":
+                    self._quantise(quantised[owner])
+                bar.update(stored.size)
+        module.eval()
+        if homes:
+            _dispatch(module, homes)
+        else:
+            module.to(home)
 
     def apply(self, pipeline: Any) -> None:
+        """Places a pipeline that a library has loaded on the CPU."""
         if self.quantize:
-            _quantize_blocks(pipeline.transformer, self.quantize)
+            for linear in _block_linears(pipeline.transformer).values():
+                self._quantise(linear)
+        if not self.offload:
+            for name, module in _modules(pipeline).items():
+                if not (self.spread and name == "transformer"):
+                    module.to(self.device)
+        if self.spread:
+            _dispatch(pipeline.transformer, self._device_map(pipeline.transformer))
+        self.start_offload(pipeline)
+
+    def start_offload(self, pipeline: Any) -> None:
         if self.offload == "model":
             pipeline.enable_model_cpu_offload(device=self.device)
         elif self.offload == "group":
             _offload_groups(pipeline, self.device)
-        else:
-            for name, module in _modules(pipeline).items():
-                if not (self.spread and name == "transformer"):
-                    module.to(self.device)
-            if self.spread:
-                free = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count())}
-                spread_over(pipeline.transformer, {gpu: max(0, room - _HEADROOM_BYTES) for gpu, room in free.items()})
+
+    def _quantise(self, linear: nn.Module) -> None:
+        from torchao.quantization import quantize_
+
+        quantize_(linear, _quantization(self.quantize))
+
+    def _device_map(self, transformer: Any) -> dict[str, int | str]:
+        """Shares out the blocks in proportion to the GPUs' free memory; those that do not fit wait on the CPU.
+
+        All else stays on GPU 0 with the other components, so that inputs and outputs are there whatever the split.
+        """
+        quantised = {f"{name}.weight" for name in _block_linears(transformer)} if self.quantize else set()
+        stacks = {name for name, child in transformer.named_children() if isinstance(child, nn.ModuleList)}
+        sizes: dict[str, int] = {}
+        for name, tensor in transformer.state_dict().items():
+            path = name.split(".")
+            part = ".".join(path[: 2 if path[0] in stacks else 1])
+            sizes[part] = sizes.get(part, 0) + tensor.numel() * (1 if name in quantised else self.dtype.itemsize)
+        homes: dict[str, int | str] = {part: 0 for part in sizes if "." not in part}
+        room = [torch.cuda.mem_get_info(gpu)[0] - _HEADROOM_BYTES for gpu in range(torch.cuda.device_count())]
+        room[0] -= sum(sizes.pop(part) for part in homes)
+        share = sum(sizes.values()) / max(1, sum(max(0, free) for free in room))
+        used = [0] * len(room)
+        for block, size in sizes.items():
+            fitting = [gpu for gpu, free in enumerate(room) if used[gpu] + size <= free]
+            if fitting:
+                homes[block] = gpu = min(fitting, key=lambda gpu: used[gpu] >= share * room[gpu])
+                used[gpu] += size
+            else:
+                homes[block] = "cpu"
+        return homes
 
 
-def spread_over(transformer: Any, room: dict[Any, int], **dispatch_options: Any) -> None:
-    """Splits whole blocks over the devices in `room` (bytes each). What does not fit waits on the CPU."""
-    from accelerate import dispatch_model, infer_auto_device_map
-    from accelerate.utils import get_balanced_memory, get_max_memory
+def _dispatch(transformer: nn.Module, homes: dict[str, int | str]) -> None:
+    from accelerate import dispatch_model
 
-    whole = {"no_split_module_classes": list(transformer._no_split_modules or ())}
-    room = get_balanced_memory(transformer, {"cpu": get_max_memory()["cpu"]} | room, **whole)
-    dispatch_model(transformer, infer_auto_device_map(transformer, room, **whole), **dispatch_options)
+    dispatch_model(transformer, homes, main_device=0)
 
 
 def _device(device: Any) -> torch.device:
@@ -110,7 +166,7 @@ def _offload_groups(pipeline: Any, device: torch.device) -> None:
             apply_group_offloading(module, device, torch.device("cpu"), offload_type="leaf_level")
 
 
-def _quantization(name: str) -> Any:
+def _quantization(name: str | None) -> Any:
     try:
         from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig
     except ImportError as error:
@@ -118,10 +174,12 @@ def _quantization(name: str) -> Any:
     return Int8WeightOnlyConfig() if name == "int8" else Float8WeightOnlyConfig()
 
 
-def _quantize_blocks(transformer: Any, name: str) -> None:
-    """Only the blocks' linear layers: embedders and the output head are small, and sensitive to rounding."""
-    from torchao.quantization import quantize_
+def repeated_blocks(transformer: Any) -> dict[str, nn.Module]:
+    classes = getattr(transformer, "_repeated_blocks", None) or transformer._no_split_modules
+    return {name: module for name, module in transformer.named_modules() if type(module).__name__ in classes}
 
-    for module in transformer.modules():
-        if type(module).__name__ in (transformer._repeated_blocks or transformer._no_split_modules):
-            quantize_(module, _quantization(name))
+
+def _block_linears(transformer: Any) -> dict[str, nn.Module]:
+    """The layers to quantise. Embedders and the output head are small, and sensitive to rounding."""
+    inside = (one for name, block in repeated_blocks(transformer).items() for one in block.named_modules(prefix=name))
+    return {name: module for name, module in inside if isinstance(module, nn.Linear)}

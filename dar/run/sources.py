@@ -10,7 +10,7 @@ from PIL import Image
 
 from dar.errors import InputError
 from dar.models import load
-from dar.models.checkpoints import fetch
+from dar.models.checkpoints import default_settings, fetch
 from dar.models.common import parse_settings
 from dar.models.placement import Placement
 from dar.run.recipe import Recipe
@@ -46,7 +46,7 @@ class _BuiltIn(Source):
     def __init__(self, recipe: Recipe, placement: Placement, schema: Any) -> None:
         super().__init__(recipe, placement)
         self.runtime = "upstream" if recipe.upstream else "built-in"
-        self.parsed = parse_settings(schema, recipe.settings)
+        self.parsed = parse_settings(schema, default_settings(recipe.model) | dict(recipe.settings))
         self.settings = dataclasses.asdict(self.parsed)
 
     def open(self) -> Any:

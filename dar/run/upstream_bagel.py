@@ -19,7 +19,8 @@ from dar.models.bagel.guidance import timesteps
 from dar.models.bagel.output import BagelOutput, StepCallback, after_step, as_images
 from dar.models.bagel.request import Request, check_length, make_request
 from dar.models.bagel.vae import LATENT_PATCH, PIXELS_PER_TOKEN
-from dar.models.weights import load_weights
+from dar.models.placement import Placement
+from dar.models.weights import match_weights
 from dar.run.upstream_bagel_code import empty_model, empty_vae, import_checkout
 
 _OUR_SETTINGS = ("height", "width", "vae_min_size", "vit_min_size")
@@ -36,8 +37,8 @@ def open_upstream_bagel(checkout: Path, folder: Path, device: torch.device, dtyp
             f"{folder}: upstream needs vocab.json, merges.txt and tokenizer_config.json: {error}"
         ) from error
     model, vae = empty_model(code, sizes), empty_vae(code, sizes)
-    load_weights(vae, [folder / VAE_FILE], torch.device("cpu"), torch.float32)
-    load_weights(model, [folder / MODEL_FILE], device, dtype)
+    Placement(torch.device("cpu"), torch.float32).fill(vae, match_weights(vae, [folder / VAE_FILE]), "vae")
+    Placement(device, dtype).fill(model, match_weights(model, [folder / MODEL_FILE]), "model")
     # Upstream builds every input on the CPU and relies on these hooks to move it.
     dispatch_model(model, {"": device}, force_hooks=True)
     return UpstreamBagel(code, model, vae, tokenizer)

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from accelerate import cpu_offload
+from accelerate import cpu_offload, dispatch_model, infer_auto_device_map
 from safetensors.torch import load_file, save_file
 
 import dar
@@ -12,7 +12,6 @@ from dar.models import attention
 from dar.models.omnigen2.guidance import Guidance
 from dar.models.omnigen2.settings import Settings
 from dar.models.omnigen2.transformer import OmniGen2Transformer
-from dar.models.placement import spread_over
 from tests.omnigen2.golden import CHECKPOINT, LATENTS, Case, load
 from tests.support import assert_within, distance, host_reads, noise_picture
 
@@ -125,7 +124,9 @@ def test_offload_gives_the_same_picture(pipe, placement, tmp_path):
     if placement == "sequential":
         cpu_offload(placed.transformer, torch.device("cpu"))
     elif placement == "device map":
-        spread_over(placed.transformer, {"cpu": 2_000_000}, offload_dir=tmp_path)
+        whole = placed.transformer._no_split_modules
+        homes = infer_auto_device_map(placed.transformer, {"cpu": 2_000_000}, no_split_module_classes=whole)
+        dispatch_model(placed.transformer, homes, offload_dir=tmp_path)
         assert set(placed.transformer.hf_device_map.values()) == {"cpu", "disk"}
     assert torch.equal(seeded(placed), seeded(pipe))
 

@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    import torch
-
     from dar.models.bagel.pipeline import BagelPipeline
+    from dar.models.placement import Placement
 
 # The last three are for upstream's tokenizer, so that one download serves `--upstream` too.
 HUB_FILES = [
@@ -21,8 +20,8 @@ HUB_FILES = [
 ]
 
 
-def load_bagel(folder: Path, device: "torch.device", dtype: "torch.dtype") -> "BagelPipeline":
+def load_bagel(folder: Path, placement: "Placement") -> "BagelPipeline":
     # Imported here: `--upstream` shares this package's settings and checks, beside a diffusers too old for the rest.
     from dar.models.bagel.loading import load_pipeline
 
-    return load_pipeline(folder, device, dtype)
+    return load_pipeline(folder, placement)

@@ -22,7 +22,7 @@ from pydantic import (
 
 from dar.errors import InputError, bullets
 from dar.models.bagel.names import LM_HEAD
-from dar.models.weights import open_weights, read_config
+from dar.models.weights import list_tensors, read_config
 
 MODEL_FILE, VAE_FILE, TOKENIZER_FILE = "ema.safetensors", "ae.safetensors", "tokenizer.json"
 LLM_CONFIG, VIT_CONFIG = "llm_config.json", "vit_config.json"
@@ -112,8 +112,7 @@ def sizes_from(language: LanguageConfig, vision: VisionConfig, model: Shapes, va
 
 
 def _read_shapes(path: Path) -> Shapes:
-    with open_weights(path) as file:
-        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    return {name: tensor.shape for name, tensor in list_tensors([path]).items()}
 
 
 def _count(pattern: str, shapes: Shapes) -> int:

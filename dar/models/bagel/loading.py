@@ -15,18 +15,23 @@ from dar.models.bagel.tokenizer import BagelTokenizer
 from dar.models.bagel.transformer import BagelTransformer
 from dar.models.bagel.vae import build_vae
 from dar.models.bagel.vision import BagelVision
-from dar.models.weights import load_weights
+from dar.models.placement import Placement
+from dar.models.weights import match_weights
 
 
-def load_pipeline(folder: Path, device: torch.device, dtype: torch.dtype) -> BagelPipeline:
+def load_pipeline(folder: Path, placement: Placement) -> BagelPipeline:
     """The VAE stays in float32, as upstream's does."""
     sizes = read_sizes(folder)
     tokenizer = BagelTokenizer(folder / TOKENIZER_FILE)
     models, vae = empty_models(sizes), empty_vae(sizes)
-    load_weights(vae, [folder / VAE_FILE], device, torch.float32, partial(vae_name, levels=len(sizes.vae["widths"])))
+    weights = match_weights(models, [folder / MODEL_FILE], model_name)
+    vae_weights = match_weights(vae, [folder / VAE_FILE], partial(vae_name, levels=len(sizes.vae["widths"])))
+    placement.fill(vae, vae_weights, "vae", torch.float32)
     for linear in _linears(vae):
-        linear.weight.data = linear.weight.data.flatten(1)
-    load_weights(models, [folder / MODEL_FILE], device, dtype, model_name)
+        linear.weight = nn.Parameter(linear.weight.flatten(1), requires_grad=False)
+    for part in ("vit", "transformer"):
+        own = {name.partition(".")[2]: tensor for name, tensor in weights.items() if name.startswith(f"{part}.")}
+        placement.fill(models[part], own, part)
     return BagelPipeline(models.transformer, models.vit, vae, tokenizer, str((folder / MODEL_FILE).absolute()))
 
 

@@ -25,7 +25,7 @@ from dar.models.bagel.transformer import BagelTransformer
 from dar.models.bagel.vae import decode, encode
 from dar.models.bagel.vision import BagelVision
 from dar.models.common import draw_noise
-from dar.models.weights import open_weights
+from dar.models.weights import list_tensors
 
 
 class BagelPipeline(DiffusionPipeline):
@@ -96,8 +96,7 @@ class BagelPipeline(DiffusionPipeline):
         thought = None
         if settings.think:
             # Read for each thought, which takes far longer, so that its gigabyte is free while denoising.
-            with open_weights(Path(self.config.lm_head_file)) as file:
-                lm_head = file.get_tensor(LM_HEAD).to(device, self.dtype)
+            lm_head = list_tensors([Path(self.config.lm_head_file)])[LM_HEAD].read(device, self.dtype)
             full = contexts[guidance.FULL]
             thought = think(self.transformer, self.tokenizer, lm_head, full, settings, generator)
             contexts[guidance.FULL] = read_ids(self.transformer, full, self.tokenizer.encode(thought), device)

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate import init_empty_weights
 from diffusers import AutoencoderKL
 from transformers import AutoTokenizer, Qwen2Config, Qwen2Model
@@ -14,7 +13,8 @@ from transformers import AutoTokenizer, Qwen2Config, Qwen2Model
 from dar.errors import InputError
 from dar.models.omnigen2.pipeline import OmniGen2Pipeline
 from dar.models.omnigen2.transformer import OmniGen2Transformer
-from dar.models.weights import load_weights, read_config, weight_files
+from dar.models.placement import Placement
+from dar.models.weights import match_weights, read_config, weight_files
 
 _DECODER_SIZES = (
     "vocab_size",
@@ -29,16 +29,20 @@ _DECODER_SIZES = (
 )
 
 
-def load_omnigen2(folder: Path, device: torch.device, dtype: torch.dtype) -> OmniGen2Pipeline:
+def load_omnigen2(folder: Path, placement: Placement) -> OmniGen2Pipeline:
     schedule = read_config(folder / "scheduler" / "scheduler_config.json")
     tokenizer = _load_tokenizer(folder / "processor")
     with init_empty_weights():
         transformer = _build(OmniGen2Transformer, folder / "transformer" / "config.json")
         vae = _build(AutoencoderKL, folder / "vae" / "config.json")
         text_encoder = _build_text_encoder(folder / "mllm" / "config.json")
-    load_weights(vae, weight_files(folder / "vae"), device, dtype)
-    load_weights(text_encoder, weight_files(folder / "mllm"), device, dtype, _decoder_name)
-    load_weights(transformer, weight_files(folder / "transformer"), device, dtype)
+    parts = {
+        "vae": (vae, match_weights(vae, weight_files(folder / "vae"))),
+        "text_encoder": (text_encoder, match_weights(text_encoder, weight_files(folder / "mllm"), _decoder_name)),
+        "transformer": (transformer, match_weights(transformer, weight_files(folder / "transformer"))),
+    }
+    for name, (module, weights) in parts.items():
+        placement.fill(module, weights, name)
     return OmniGen2Pipeline(transformer, vae, text_encoder, tokenizer, bool(schedule.get("dynamic_time_shift", True)))
 
 
@@ -69,8 +73,8 @@ def _build_text_encoder(path: Path) -> Qwen2Model:
 
 def _decoder_name(stored: str) -> str | None:
     """transformers has saved the decoder under several prefixes."""
-    match = re.fullmatch(r"(?:(?:model|language_model)\.)*((?:embed_tokens|layers|norm)\..*)", stored)
-    return match[1] if match else None
+    name = re.sub(r"^((model|language_model)\.)*", "", stored)
+    return None if name.startswith("visual.") or name == "lm_head.weight" else name
 
 
 def _load_tokenizer(folder: Path) -> Any:

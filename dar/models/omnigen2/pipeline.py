@@ -36,6 +36,7 @@ class OmniGen2Pipeline(DiffusionPipeline, Lumina2LoraLoaderMixin):
         super().__init__()
         self.register_modules(transformer=transformer, vae=vae, text_encoder=text_encoder, tokenizer=tokenizer)
         self.register_to_config(dynamic_time_shift=dynamic_time_shift)
+        self.default_settings: dict[str, Any] = {}
         self.vae_scale_factor = 2 ** (len(vae.config.block_out_channels) - 1)
         self.image_processor = VaeImageProcessor(do_resize=False)
 
@@ -63,7 +64,7 @@ class OmniGen2Pipeline(DiffusionPipeline, Lumina2LoraLoaderMixin):
         `reference_noise` supply them. `callback_on_step_end(pipeline, step, time, {"latents": ...})` may return
         new latents, as in diffusers.
         """
-        chosen = parse_settings(Settings, settings)
+        chosen = parse_settings(Settings, self.default_settings | settings)
         if not isinstance(prompt, str):
             raise InputError(f"prompt must be one string, not {type(prompt).__name__}. Call once for each prompt.")
         if output_type not in _OUTPUT_TYPES:
@@ -126,7 +127,7 @@ class OmniGen2Pipeline(DiffusionPipeline, Lumina2LoraLoaderMixin):
         # On the CPU, so that nothing in the loop waits for the GPU.
         times = torch.tensor(flow_times(steps, latents.shape[2:].numel(), self.config.dynamic_time_shift), device="cpu")
         for step in self.progress_bar(range(steps)):
-            velocity = guidance.velocity(latents, times[step].to(latents.dtype), chosen.guided(step))
+            velocity = guidance.velocity(latents, times[step], chosen.guided(step))
             latents = (latents.float() + (times[step + 1] - times[step]) * velocity.float()).to(latents.dtype)
             if callback is not None:
                 latents = (callback(self, step, times[step], {"latents": latents}) or {}).get("latents", latents)

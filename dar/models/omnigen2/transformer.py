@@ -140,7 +140,8 @@ class OmniGen2Transformer(ModelMixin, ConfigMixin, PeftAdapterMixin, AttentionMi
 
     def _embed_time(self, timestep: Tensor, like: Tensor) -> Tensor:
         features = get_timestep_embedding(
-            timestep.to(like.device, non_blocking=True).expand(len(like)),
+            # Rounded as in upstream's pipeline, but only here, so that a patch sees the exact time.
+            timestep.to(like.dtype).to(like.device, non_blocking=True).expand(len(like)),
             _TIME_FEATURES,
             flip_sin_to_cos=True,
             downscale_freq_shift=0,
