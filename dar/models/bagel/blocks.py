@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from dar.layout import Step
 from dar.models.bagel.context import Context
 from dar.models.bagel.grid import Grid
 from dar.models.bagel.plan import Plan
@@ -38,3 +39,4 @@ class Target:
     grid: Grid
     markers: Tensor
     timestep: float
+    step: Step | None = None

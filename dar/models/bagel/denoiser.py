@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from dar.layout import Step
 from dar.models.bagel.blocks import Target
 from dar.models.bagel.context import Context
 from dar.models.bagel.grid import Grid
@@ -21,10 +22,14 @@ class Denoiser:
         self.markers = markers
         self._plan: Plan | None = None
 
-    def velocities(self, latents: Tensor, timestep: float, branches: Sequence[str]) -> dict[str, Tensor]:
+    def velocities(
+        self, latents: Tensor, timestep: float, branches: Sequence[str], step: Step | None = None
+    ) -> dict[str, Tensor]:
         """Each branch's (patches, channels) velocity, from one pass that reads no value on the host."""
         distinct = tuple(dict.fromkeys(self.contexts[branch] for branch in branches))
         if self._plan is None or self._plan.contexts != distinct:
             self._plan = self.transformer.plan_target(distinct, self.grid)
-        computed = self.transformer(Target(self._plan, latents, self.grid, self.markers, timestep)).to(latents.device)
+        computed = self.transformer(Target(self._plan, latents, self.grid, self.markers, timestep, step)).to(
+            latents.device
+        )
         return {branch: computed[distinct.index(self.contexts[branch])] for branch in branches}

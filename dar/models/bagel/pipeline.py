@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from dar.images import Picture
+from dar.layout import Step
 from dar.models.bagel import guidance
 from dar.models.bagel.denoiser import Denoiser
 from dar.models.bagel.names import LM_HEAD
@@ -123,7 +124,8 @@ class BagelPipeline(DiffusionPipeline):
         times = guidance.timesteps(settings).tolist()
         with self.progress_bar(total=len(times) - 1) as progress:
             for step, branches in enumerate(guidance.branches_per_step(settings)):
-                velocity = guidance.guide(denoiser.velocities(latents, times[step], branches), settings)
+                now = Step(step, len(times) - 1, 1 - times[step])
+                velocity = guidance.guide(denoiser.velocities(latents, times[step], branches, now), settings)
                 latents = latents.add(velocity, alpha=times[step + 1] - times[step])
                 latents = after_step(callback, self, step, times[step], latents)
                 progress.update()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from dar.layout import Step
 from dar.models.omnigen2.settings import Settings
 from dar.models.omnigen2.transformer import Memo
 
@@ -26,7 +27,7 @@ class Guidance:
             "nothing": (negative_prompt, [], Memo()),
         }
 
-    def velocity(self, latents: Tensor, timestep: Tensor, guided: bool = True) -> Tensor:
+    def velocity(self, latents: Tensor, timestep: Tensor, guided: bool = True, step: Step | None = None) -> Tensor:
         batch, step_memo = len(latents), Memo()
 
         def predict(branch: str) -> Tensor:
@@ -38,6 +39,7 @@ class Guidance:
                 ref_image_hidden_states=[references] * batch,
                 branch_memo=branch_memo,
                 step_memo=step_memo,
+                step=step,
             ).to(latents.device)
 
         text_scale, image_scale = self._settings.text_guidance_scale, self._settings.image_guidance_scale

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from dar.errors import InputError
 from dar.images import Picture
+from dar.layout import Step
 from dar.models.common import draw_noise, open_pictures, parse_settings, require_finite
 from dar.models.omnigen2.guidance import Guidance
 from dar.models.omnigen2.settings import Settings, check_prompt_length, flow_times
@@ -125,9 +126,10 @@ class OmniGen2Pipeline(DiffusionPipeline, Lumina2LoraLoaderMixin):
     def _denoise(self, latents: Tensor, guidance: Guidance, chosen: Settings, callback: Any) -> Tensor:
         steps = chosen.num_inference_steps
         # On the CPU, so that nothing in the loop waits for the GPU.
-        times = torch.tensor(flow_times(steps, latents.shape[2:].numel(), self.config.dynamic_time_shift), device="cpu")
+        exact = flow_times(steps, latents.shape[2:].numel(), self.config.dynamic_time_shift)
+        times = torch.tensor(exact, device="cpu")
         for step in self.progress_bar(range(steps)):
-            velocity = guidance.velocity(latents, times[step], chosen.guided(step))
+            velocity = guidance.velocity(latents, times[step], chosen.guided(step), Step(step, steps, exact[step]))
             latents = (latents.float() + (times[step + 1] - times[step]) * velocity.float()).to(latents.dtype)
             if callback is not None:
                 latents = (callback(self, step, times[step], {"latents": latents}) or {}).get("latents", latents)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from dar.layout import Step
 from dar.models.omnigen2.layers import OmniGen2Block, OutputHead, RMSNorm
 from dar.models.omnigen2.rope import position_ids, rotations
 from dar.models.omnigen2.settings import MAX_REFERENCES
@@ -95,6 +96,7 @@ class OmniGen2Transformer(ModelMixin, ConfigMixin, PeftAdapterMixin, AttentionMi
         *,
         branch_memo: Memo | None = None,
         step_memo: Memo | None = None,
+        step: Step | None = None,
     ) -> Tensor:
         """The velocity of `hidden_states`, (batch, channels, height, width), at flow time `timestep`, (batch,).
 
@@ -103,18 +105,19 @@ class OmniGen2Transformer(ModelMixin, ConfigMixin, PeftAdapterMixin, AttentionMi
             ref_image_hidden_states: For each row, its references' latents, (channels, height, width) each.
             branch_memo: Shared by calls with the same text and sizes: one guidance branch over all steps.
             step_memo: Shared by calls with the same latents and time: the guidance branches of one step.
+            step: For a patch: where the sampler is.
         """
-        branch, step = branch_memo or Memo(), step_memo or Memo()
+        branch, shared = branch_memo or Memo(), step_memo or Memo()
         batch, device = len(hidden_states), hidden_states.device
         references = [list(row or ()) for row in ref_image_hidden_states or [None] * batch]
         grid = self._grid(hidden_states)
         target_tokens = grid[0] * grid[1]
 
-        time = step.once("time", lambda: self._embed_time(timestep, hidden_states))
-        target = step.once("target", lambda: self._refine_pictures(hidden_states, None, time, branch))
+        time = shared.once("time", lambda: self._embed_time(timestep, hidden_states))
+        target = shared.once("target", lambda: self._refine_pictures(hidden_states, None, time, branch))
         pictures: list[list[Tensor]] = [[]] * batch
         if any(references):
-            pictures = step.once("references", lambda: self._refine_references(references, time, branch))
+            pictures = shared.once("references", lambda: self._refine_references(references, time, branch))
         text = branch.once("text", lambda: self._refine_text(text_hidden_states, text_attention_mask))
         rotation, mask = branch.once("joint", lambda: self._joint_geometry(text, references, grid, device))
 
