@@ -112,7 +112,7 @@ def test_no_step_syncs_and_shared_work_is_done_once(pipe):
 def test_folding_grouped_heads_into_rows_is_the_same_attention(causal):
     query, key, value = (torch.randn(2, tokens, heads, 8) for tokens, heads in ((5, 6), (9, 2), (9, 2)))
     options = {"mask": (torch.arange(9) < torch.tensor([[9], [7]]))[:, None, None], "causal": causal}
-    with mock.patch.object(attention, "_kernel_groups_heads", return_value=False):
+    with mock.patch.object(attention, "_has_fused_kernel", lambda *facts: not facts[-1]):
         folded = attention.attend(query, key, value, **options)
     assert_within(folded, attention.attend(query, key, value, **options), 1e-5)
 
