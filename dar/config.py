@@ -83,9 +83,18 @@ def acts_at(config: Config, time: float | None) -> bool:
         return True
     if time is None:
         raise InputError(f"The config limits DAR to the interval {config.interval}, so the call needs time=<0 to 1>.")
+    time = as_number("time", time)
     if not -_TIME_SLACK <= time <= 1 + _TIME_SLACK:
         raise InputError(f"Flow time runs from 0 (noise) to 1 (picture), but the call gave {time}.")
     return config.interval[0] - _TIME_SLACK <= time <= config.interval[1] + _TIME_SLACK
+
+
+def as_number(name: str, value: Any) -> float:
+    """An argument of a call, which may be a tensor of one value."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"{name} must be one number, not {value!r}.") from None
 
 
 # Hosts hold time in float32, where 1 - 0.7 is not 0.3; without slack an end would not be included.

@@ -51,6 +51,8 @@ class Layout:
     references: tuple[Span, ...]
 
     def __init__(self, target: Span | tuple[int, int], references: Iterable[Span | tuple[int, int]] = ()) -> None:
+        if not isinstance(references, Iterable):
+            raise InputError(f"references must be a list of spans, not {references!r}.")
         object.__setattr__(self, "target", _span(target))
         object.__setattr__(self, "references", tuple(_span(reference) for reference in references))
         for index, first in enumerate(self.references):

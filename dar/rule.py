@@ -6,7 +6,7 @@ from typing import List, Optional  # noqa: UP035 - torch 2.5 reads only these sp
 import torch
 from torch import Tensor
 
-from dar.config import Config, acts_at, acts_in
+from dar.config import Config, acts_at, acts_in, as_number
 from dar.errors import InputError
 from dar.kernels import choose_kernel
 from dar.kernels.common import Weighing, weighted
@@ -47,6 +47,7 @@ def rebalance(
         scaled = key.clone()
         weigh_rows(query, scaled, layouts, config, scale, scale_keys=True)
         return scaled
+    scale = None if scale is None else as_number("scale", scale)
     counts = [1 + len(row.references) for row in layouts]
     ends = [end for row in layouts for span in (row.target, *row.references) for end in (span.start, span.stop)]
     options = (config.gamma, config.tau_high, config.tau_low, config.queries, config.scope, config.backend)
@@ -62,7 +63,7 @@ def weigh_rows(
     query: Tensor, key: Tensor, layouts: Sequence[Layout], config: Config, scale: float | None, *, scale_keys: bool
 ) -> dict[int, Weighing]:
     """The weighing of each row that has references. With `scale_keys`, `key` is multiplied in place."""
-    scale = key.shape[-1] ** -0.5 if scale is None else float(scale)
+    scale = key.shape[-1] ** -0.5 if scale is None else as_number("scale", scale)
     if not 0 < scale < float("inf"):
         raise InputError(f"scale must be a positive number, not {scale}.")
     rows = {row: layout for row, layout in enumerate(layouts) if layout.references}
@@ -100,10 +101,14 @@ def layout_per_row(layout: Layout | Sequence[Layout], batch: int) -> Sequence[La
 
 
 def check_tensors(query: Tensor, key: Tensor) -> None:
+    for name, value in (("query", query), ("key", key)):
+        if not isinstance(value, Tensor):
+            raise InputError(f"{name} must be a torch.Tensor, not {type(value).__name__}. Use torch.as_tensor.")
     if (
         query.ndim != 4
         or key.ndim != 4
         or (query.shape[0], query.shape[3]) != (key.shape[0], key.shape[3])
+        or 0 in (*query.shape[2:], key.shape[2])
         or query.shape[2] % key.shape[2] != 0
     ):
         raise InputError(

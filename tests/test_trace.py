@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import dar
 from tests.omnigen2.golden import Case, load
-from tests.support import host_reads, oracle, pixels
+from tests.support import DATA, host_reads, oracle, pixels
 
 
 class Attention(torch.nn.Module):
@@ -165,3 +165,35 @@ def test_an_empty_trace_warns_and_wrong_references_are_refused(golden):
     assert "nothing was rebalanced" in str(trace)
     with pytest.raises(dar.DARError, match="2 references, but 1"):
         golden.overlays([Image.new("RGB", (8, 8))])
+
+
+def test_a_trace_follows_its_model_through_another_apply():
+    model, key, layout = Model(), torch.randn(1, 9, 1, 4), dar.Layout((0, 1), [(0, 9)])
+    with dar.apply(model, gamma=0).trace() as trace:
+        model(key, key, layout)
+        second = dar.apply(model, gamma=0.5)
+        model(key, key, layout, 0.5)
+        with pytest.raises(dar.DARError, match="already being traced"), second.trace():
+            pass
+    model(key, key, layout)
+    assert (trace.records["suppressed"] > 0).tolist() == [False, True]
+
+
+def test_traces_closed_in_the_order_opened_each_record_their_own_block():
+    models, key, layout = (Model(), Model()), torch.randn(1, 9, 1, 4), dar.Layout((0, 1), [(0, 9)])
+    blocks = [dar.apply(model).trace() for model in models]
+    traces = [block.__enter__() for block in blocks]
+    for block in (*blocks, None):
+        for model in models:
+            model(key, key, layout)
+        if block:
+            block.__exit__(None, None, None)
+    assert [len(trace.records) for trace in traces] == [1, 2]
+
+
+def test_a_trace_saved_by_the_first_release_opens_whole(golden):
+    stored = dar.Trace.load(DATA / "traces" / "version_1.trace.safetensors")
+    for name in stored.records.dtype.names:
+        np.testing.assert_allclose(stored.records[name], golden.records[name], atol=1e-4, err_msg=name)
+    for old, new in zip(stored.maps, golden.maps, strict=True):
+        np.testing.assert_allclose([old.score, old.weight], [new.score, new.weight], atol=1e-4)

@@ -21,6 +21,10 @@ def choose_kernel(backend: str, query: Tensor, key: Tensor) -> Kernel:
     return _triton_or_fallback(backend, key.device, key.dtype, query.shape[-2], *key.shape[-2:])
 
 
+def backend_of(kernel: Kernel) -> str:
+    return {reference.weigh: "reference", pytorch.weigh: "torch"}.get(kernel, "triton")  # type: ignore[call-overload]
+
+
 def _is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
 

@@ -10,8 +10,9 @@ from dar.patches.handle import Handle, attach, detach
 from dar.patches.hooked import transformer_of
 from dar.patches.omnigen2 import OmniGen2Patch, OmniGen2Processor
 from dar.patches.registered import HOSTS, RegisteredPatch, register_host
+from dar.patches.steps import EmptyIntervalWarning
 
-__all__ = ["Handle", "OmniGen2Processor", "apply", "register_host", "remove"]
+__all__ = ["EmptyIntervalWarning", "Handle", "OmniGen2Processor", "apply", "backend_used", "register_host", "remove"]
 
 HOSTS.update(DIFFUSERS_HOSTS)
 _PATCHES: tuple[Any, ...] = (RegisteredPatch, OmniGen2Patch, BagelPatch)
@@ -34,6 +35,11 @@ def apply(model: Any, config: Config | None = None, **options: Any) -> Handle:
 def remove(model: Any) -> None:
     """Brings back the stock model, bit for bit. Does nothing if it is not patched."""
     detach(_recognise(model)[1])
+
+
+def backend_used(handle: Handle) -> str | None:
+    """The backend that scored the latest call, after any fallback; None before the first."""
+    return handle._patch.backend
 
 
 def _recognise(model: Any) -> tuple[Any, Any]:

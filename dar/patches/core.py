@@ -14,9 +14,11 @@ from torch import Tensor
 
 from dar.config import Config, acts_at, acts_in, limits_time
 from dar.errors import InputError, NotAppliedError
+from dar.kernels import backend_of, choose_kernel
 from dar.kernels.common import Weighing, stage, weighted
-from dar.layout import Layout
+from dar.layout import Layout, Step
 from dar.patches.recorder import recorder_of
+from dar.patches.steps import IntervalWatch, scheduler_step
 from dar.rule import (
     OPERATOR_OPTIONS,
     check_tensors,
@@ -38,12 +40,20 @@ class Patch(ABC):
 
     def __init__(self, model: torch.nn.Module, config: Config, layer_count: int) -> None:
         """Checks that the patch can work, and changes nothing: an earlier patch may still be in place."""
-        if config.layers is not None and config.layers[-1] >= layer_count:
-            raise InputError(f"layers names {config.layers[-1]}, but this model's run from 0 to {layer_count - 1}.")
         self.model, self.config, self.calls = model, config, 0
-        self.sites = {layer: Site(layer, config) for layer in range(layer_count) if acts_in(config, layer)}
+        self.sites: dict[int, Site] = {}
+        self.follow_layers(layer_count)
         # Layers that a pass has reached. A step cache skips layers, but none before it has computed them once.
         self.proven: set[int] = set()
+        self.backend: str | None = None  # The one that ran last.
+        self.watch = IntervalWatch(config.interval)
+
+    def follow_layers(self, count: int) -> None:
+        """Makes a site for each chosen layer of the `count` that the model has now."""
+        config = self.config
+        if config.layers is not None and config.layers[-1] >= count:
+            raise InputError(f"layers names {config.layers[-1]}, but this model's run from 0 to {count - 1}.")
+        self.sites = {n: self.sites.get(n) or Site(n, config) for n in range(count) if acts_in(config, n)}
 
     @classmethod
     @abstractmethod
@@ -61,7 +71,11 @@ class Patch(ABC):
         """Leaves the model as it was found."""
 
     def begin(
-        self, layouts: Layout | Sequence[Layout], time: Tensor | float | None, keys: int | None = None
+        self,
+        layouts: Layout | Sequence[Layout],
+        time: Tensor | float | None,
+        keys: int | None = None,
+        step: Step | None = None,
     ) -> "Forward":
         """Opens a denoising pass on this thread, whether or not it has references.
 
@@ -69,10 +83,12 @@ class Patch(ABC):
             layouts: One for all batch rows, or one for each.
             time: Flow time from 0 (noise) to 1, for all rows or each. Read only if an interval or a trace needs it.
             keys: How many keys each attention call must have, if known.
+            step: Where the sampler is, if the host says so. Its exact time replaces `time`.
         """
         outer = getattr(_thread, "forward", None)
         # A pass of this same model can only be left over from an interrupt.
-        _thread.forward = Forward(self, layouts, time, keys, outer.outer if outer and outer.patch is self else outer)
+        outer = outer.outer if outer and outer.patch is self else outer
+        _thread.forward = Forward(self, layouts, step.time if step else time, keys, step, outer)
         return _thread.forward
 
     def end(self, completed: bool = True) -> None:
@@ -120,15 +136,19 @@ class Forward:
         layouts: Layout | Sequence[Layout],
         time: Tensor | float | None,
         keys: int | None,
+        step: Step | None,
         outer: "Forward | None",
     ) -> None:
         self.patch, self.layouts, self.keys, self.outer = patch, layouts, keys, outer
         self._rows = [layouts] if isinstance(layouts, Layout) else layouts
         self._times: list[float | None] = [None]
-        if time is not None and any(limits_time(site.config) for site in patch.sites.values()):
+        recorder, timed = recorder_of(patch.model), any(limits_time(site.config) for site in patch.sites.values())
+        index, count = (step.index, step.count) if step else scheduler_step() if recorder or timed else (None, 0)
+        if time is not None and timed:
             self._times = time.flatten().tolist() if isinstance(time, Tensor) else [time]
-        recorder = recorder_of(patch)
-        self._record = recorder.open_pass(time) if recorder else None
+            if any(row.references for row in self._rows):
+                patch.watch.note(self._times[0], any(map(self.should_act, patch.sites)), index == count - 1)  # type: ignore[arg-type]
+        self._record = recorder.open_pass(time, index) if recorder else None
 
     def resume(self) -> None:
         """For a host that takes several guidance branches through its layers side by side."""
@@ -166,6 +186,7 @@ class Forward:
             weighings = weigh_rows(query, key, layouts, config, scale, scale_keys=scale_keys)
         with _counting:
             self.patch.calls += 1
+        self.patch.backend = backend_of(choose_kernel(config.backend, query, key))
         if self._record is not None:
             scaled = key if scale_keys else weighted(key, weight_per_key(key, layouts, weighings))
             after = weigh_rows(query, scaled, layouts, config, scale, scale_keys=False)

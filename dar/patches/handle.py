@@ -38,10 +38,13 @@ class Handle:
 
     @contextmanager
     def trace(self) -> Iterator[Trace]:
-        """Records what the rule does in the forward passes that this thread runs inside the block."""
+        """Records what the rule does in the forward passes that this thread runs inside the block.
+
+        It follows the model, so it goes on recording after another `dar.apply`.
+        """
         if not self._active:
             raise NotAppliedError("This patch was removed or replaced. Trace the handle of the latest dar.apply.")
-        with recording(self._patch) as trace:
+        with recording(self._patch.model) as trace:
             yield trace
 
     def __enter__(self) -> "Handle":
@@ -69,3 +72,4 @@ def detach(model: torch.nn.Module) -> None:
     if patch := patch_on(model):
         patch.uninstall()
         delattr(model, PATCH_ATTRIBUTE)
+        patch.watch.close()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dar.errors import UnsupportedError
 from dar.kernels.common import stage
-from dar.layout import Layout
+from dar.layout import Layout, Step
 from dar.patches import shim
 from dar.patches.core import Patch
 
@@ -22,6 +22,7 @@ class Reading(NamedTuple):
     layouts: Layout | Sequence[Layout]
     time: Tensor | float | None
     keys: int | None = None
+    step: Step | None = None
 
 
 class HookedPatch(Patch):

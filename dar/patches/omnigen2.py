@@ -134,19 +134,29 @@ class OmniGen2Patch(HookedPatch):
     def wire(self) -> None:
         for layer, site in self._kept.items():
             attention = self.model.layers[layer].attn
-            if not isinstance(attention.processor, OmniGen2Processor):
+            if not hasattr(attention, "set_processor"):
+                raise NotAppliedError(f"The attention of layer {layer} was replaced by one without set_processor.")
+            # A copied attention module brings a processor that belongs to a copy of the model.
+            if getattr(attention.processor, "_model", None) is not self.model:
                 attention.set_processor(object.__new__(OmniGen2Processor)._bind(self.model, site))
-        processors = [block.attn.processor for block in self.model.layers]
-        ours = {layer: one for layer, one in enumerate(processors) if isinstance(one, OmniGen2Processor)}
-        if processors != self._wired:
+        wired = [(block.attn, getattr(block.attn, "processor", None)) for block in self.model.layers]
+        ours = {layer: one for layer, (_, one) in enumerate(wired) if isinstance(one, OmniGen2Processor)}
+        if wired != self._wired:
             self._check_places(ours)
-            self._wired, self.sites, self.proven = processors, {n: one._site for n, one in ours.items()}, set()
+            if lost := [
+                n for n in self.sites if self._wired and n not in ours and wired[n][0] is not self._wired[n][0]
+            ]:
+                raise NotAppliedError(
+                    f"The attention modules of layers {lost} were replaced, and their OmniGen2Processor with them. "
+                    "Set it again, or call dar.remove(transformer)."
+                )
+            self._wired, self.sites, self.proven = wired, {n: one._site for n, one in ours.items()}, set()
         for stock_class in {type(one._stock) for one in ours.values()}:
             for namespace in shim.namespaces_of(stock_class, "__call__", _ROPE):
                 shim.hold(self, namespace, _ROPE)
 
     def _check_places(self, ours: dict[int, OmniGen2Processor]) -> None:
-        refiners = [block.attn.processor for name in _REFINERS for block in getattr(self.model, name)]
+        refiners = [getattr(block.attn, "processor", None) for name in _REFINERS for block in getattr(self.model, name)]
         if any(one._site.layer != layer or one._model is not self.model for layer, one in ours.items()) or any(
             isinstance(one, OmniGen2Processor) for one in refiners
         ):
@@ -177,7 +187,8 @@ class OmniGen2Patch(HookedPatch):
             grids = [(latents.shape[-2] // patch, latents.shape[-1] // patch) for latents in (*(row or ()), target)]
             *spans, target_span = spans_from_grids(int(length), grids)
             layouts.append(Layout(target_span, spans))
-        return Reading(layouts, arguments["timestep"], max(layout.target.stop for layout in layouts))
+        keys = max(layout.target.stop for layout in layouts)
+        return Reading(layouts, arguments["timestep"], keys, arguments.get("step"))
 
 
 def _stock(processor: Any) -> Any:

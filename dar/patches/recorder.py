@@ -20,23 +20,25 @@ from dar.trace import RECORD, ReferenceMap, Trace
 # Each span's picture, and its token grid: the same in every guidance branch, while the offsets are not.
 _Pictures = tuple[tuple[int, tuple[int, ...]], ...]
 
-_open: ContextVar[tuple[tuple[object, "Recorder"], ...]] = ContextVar("dar_recorders", default=())
+_open: ContextVar[tuple["Recorder", ...]] = ContextVar("dar_recorders", default=())
 
 
-def recorder_of(patch: object) -> "Recorder | None":
-    return next((recorder for owner, recorder in _open.get() if owner is patch), None)
+def recorder_of(model: object) -> "Recorder | None":
+    return next((recorder for recorder in _open.get() if recorder.model is model), None)
 
 
 @contextmanager
-def recording(patch: object) -> Iterator[Trace]:
-    if recorder_of(patch):
-        raise InputError("This patch is already being traced. Close the outer trace first.")
-    recorder = Recorder()
-    token = _open.set((*_open.get(), (patch, recorder)))
+def recording(model: object) -> Iterator[Trace]:
+    if recorder_of(model):
+        raise InputError("This model is already being traced. Close the outer trace first.")
+    recorder = Recorder(model)
+    _open.set((*_open.get(), recorder))
     try:
         yield recorder.trace
     finally:
-        _open.reset(token)
+        # Traces may close in any order, and a task started inside the block still holds this one.
+        recorder.model = None
+        _open.set(tuple(one for one in _open.get() if one.model is not None))
     if not recorder.calls:
         warnings.warn("The trace is empty: nothing was rebalanced on this thread inside the block.", stacklevel=5)
 
@@ -53,13 +55,16 @@ class _Call:
 class Recorder:
     """Keeps four numbers for each span of each call, and one running sum for each key."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: object) -> None:
+        self.model = model
         self.calls: list[_Call] = []
         self._times: list[Tensor | float | None] = []
+        self._steps: list[int | None] = []
         self._totals: dict[tuple[int, _Pictures, torch.device], tuple[Tensor, int]] = {}
         self.trace = Trace(self._read)
 
-    def open_pass(self, time: Tensor | float | None) -> Callable[..., None]:
+    def open_pass(self, time: Tensor | float | None, step: int | None) -> Callable[..., None]:
+        self._steps.append(step)
         self._times.append(time.detach().flatten().clone() if isinstance(time, Tensor) else time)
         return partial(self._record, len(self._times) - 1)
 
@@ -82,10 +87,14 @@ class Recorder:
 
     def _records(self) -> np.ndarray:
         times = [t.tolist() if isinstance(t, Tensor) else [math.nan if t is None else t] for t in self._times]
+        # In bfloat16, neighbouring steps can have one time, so the sampler's own count goes too.
+        marks = [(time[0], step) for time, step in zip(times, self._steps, strict=True)]
         places: list[tuple[int, int]] = []
-        for index, time in enumerate(times):
+        for index, mark in enumerate(marks):
             step, branch = places[-1] if places else (-1, 0)
-            places.append((step, branch + 1) if index and time[0] == times[index - 1][0] else (step + 1, 0))
+            places.append(
+                (step, branch + 1) if index and mark == marks[index - 1] and not math.isnan(mark[0]) else (step + 1, 0)
+            )
         records = []
         for call in self.calls:
             time, sums = times[call.forward], call.sums.cpu().numpy()

@@ -91,6 +91,12 @@ class RegisteredPatch(HookedPatch):
 
     def wire(self) -> None:
         modules, owners = self._host.attention(self.model), set()
+        self.follow_layers(len(modules))
+        for layer in set(self._wired) - set(self.sites):
+            _restore(self._wired.pop(layer)[0])
+        stale = [n for n, (module, *_) in self._wired.items() if module is not modules[n]]
+        for layer in stale:  # All of them first, since one may have moved to another layer.
+            _restore(self._wired.pop(layer)[0])
         for layer, site in self.sites.items():
             module = modules[layer]
             processor = getattr(module, "processor", None)
@@ -99,8 +105,6 @@ class RegisteredPatch(HookedPatch):
             owners |= {owner, (type(self.model), "forward")}
             wiring = (module, processor, vars(module).get("forward"))
             if self._wired.get(layer) != wiring:
-                if layer in self._wired:
-                    _restore(self._wired[layer][0])
                 _restore(module)  # It may be a copy of a patched one.
                 module.__class__ = _patched(type(module))  # type: ignore[arg-type]
                 module._dar_site, module._dar_watches_sdpa = site, not shim.namespaces_of(*owner, _DISPATCH)

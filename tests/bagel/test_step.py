@@ -176,9 +176,12 @@ def test_deep_copy_has_a_patch_of_its_own(pipe):
 
 def test_dar_is_never_skipped_in_silence(load):
     swapped, bypassed = load(), load()
-    with dar.apply(swapped), pytest.raises(NotAppliedError, match=r"layers \[1\]"):
-        swapped.transformer.layers[1].attention = type(swapped.transformer.layers[1].attention)()
+    with dar.apply(swapped):
         TWO_REFS.latents(swapped)
+        first, second, _ = swapped.transformer.layers
+        first.attention, second.attention = type(first.attention)(), copy.deepcopy(second.attention)
+        TWO_REFS.assert_reproduced(swapped, "per_reference")
+    TWO_REFS.assert_reproduced(swapped, "off")
     with dar.apply(bypassed), pytest.raises(NotAppliedError, match=r"model\.forward"):
         bypassed.transformer._call_impl = bypassed.transformer.forward
         TWO_REFS.latents(bypassed)

@@ -139,12 +139,24 @@ def test_deep_copy_has_a_patch_of_its_own(model):
     assert_attends(twin, cache, "off")
 
 
+@pytest.mark.parametrize("replace", [copy.deepcopy, lambda _: stand_in.Attention()], ids=["copy", "new"])
+def test_attention_replaced_after_a_pass_is_still_rebalanced(model, replace):
+    layer = model.language_model.model.layers[0]
+    with dar.apply(model):
+        cache = fill(model)
+        model.denoise(cache, [TARGET])
+        layer["self_attn"] = replace(layer["self_attn"])
+        assert_attends(model, cache, "per_reference")
+    assert_attends(model, cache, "off")
+
+
 def test_attention_that_dar_cannot_reach_is_an_error(model, monkeypatch):
     with pytest.raises(InputError, match="0 to 0"):
         dar.apply(model, layers=[1])
     with dar.apply(model), pytest.raises(NotAppliedError, match="never reached DAR"):
         cache = fill(model)
-        model.language_model.model.layers[0]["self_attn"] = stand_in.Attention()
+        model.denoise(cache, [TARGET])
+        model.language_model.model.layers[0].self_attn.forward_inference = lambda **_: [QUERY]
         model.denoise(cache, [TARGET])
     monkeypatch.delattr(stand_in, "flash_attn_varlen_func")
     with pytest.raises(UnsupportedError, match=r"dar\.rebalance"):

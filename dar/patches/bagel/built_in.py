@@ -36,25 +36,43 @@ class BuiltInWiring:
         self._hooks = [
             model.register_forward_pre_hook(self._begin, with_kwargs=True),
             model.register_forward_hook(self._end, always_call=True),
-            *(
-                self.attentions[layer].register_forward_pre_hook(partial(_rebalance, site), with_kwargs=True)
-                for layer, site in self.patch.sites.items()
-            ),
         ]
+        self._layer_hooks: list[Any] = []
+        self._wire()
+
+    def _wire(self) -> None:
+        """Runs before every pass, so that DAR follows replaced modules."""
+        attentions = [layer.attention for layer in self.patch.model.layers]  # type: ignore[union-attr]
+        if self._layer_hooks and attentions == self.attentions:
+            return
+        for hook in self._layer_hooks:
+            hook.remove()
+        self.attentions = attentions
+        self.patch.follow_layers(len(attentions))
+        self.patch.proven.clear()
+        self._layer_hooks = []
+        for layer, site in self.patch.sites.items():
+            hooks = attentions[layer]._forward_pre_hooks
+            for key in [key for key, hook in hooks.items() if getattr(hook, "func", None) is _rebalance]:
+                del hooks[key]  # The module is a copy of a patched one.
+            hook = attentions[layer].register_forward_pre_hook(partial(_rebalance, site), with_kwargs=True)
+            self._layer_hooks.append(hook)
 
     def uninstall(self) -> None:
-        for hook in self._hooks:
+        for hook in (*self._hooks, *self._layer_hooks):
             hook.remove()
 
     @torch.compiler.disable
     def _begin(self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         refuse_sharding(model)
+        self._wire()
         block = args[0] if args else kwargs["block"]
         _step.passes = []
         if hasattr(block, "timestep"):  # Only the target has one; the rest is prefill and thinking.
             target = Span(1, 1 + len(block.latents), grid=block.grid)
             for context in block.plan.contexts:
-                _step.passes.append(self.patch.begin(Layout(target, context.references), 1 - block.timestep))
+                layout, step = Layout(target, context.references), getattr(block, "step", None)
+                _step.passes.append(self.patch.begin(layout, 1 - block.timestep, step=step))
 
     @torch.compiler.disable
     def _end(self, model: torch.nn.Module, args: tuple[Any, ...], output: Any) -> None:

@@ -19,6 +19,7 @@ from dar.patches.bagel.record import grids_from, note_samples, packed_layouts, s
 from dar.patches.core import Patch, Site
 
 _METHOD = "forward_inference"
+_SAMPLER = "generate_image"
 _FLASH = "flash_attn_varlen_func"
 _FLASH_ARGUMENTS = (
     *("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"),
@@ -39,7 +40,7 @@ class UpstreamWiring:
         self.patch = patch
         self.language_model = next((one for one in model.language_model.modules() if "layers" in one._modules), None)
         self.attentions = [layer.self_attn for layer in getattr(self.language_model, "layers", ())]
-        self._wrappers: list[tuple[Any, _Wrapper]] = []
+        self._methods: list[Any] = []
         two_experts = all(hasattr(one, "q_proj_moe_gen") and hasattr(one, _METHOD) for one in self.attentions)
         if not (self.attentions and two_experts and self._namespaces()):
             raise UnsupportedError(
@@ -54,21 +55,41 @@ class UpstreamWiring:
             for name in _EMBEDDERS
             if hasattr(model, name)
         ]
-        self._wrap(self.language_model, self._run_pass)
+        self._wrappers = [_Wrapper(self.language_model, _METHOD, self._run_pass)]
+        if hasattr(model, _SAMPLER):
+            self._wrappers.append(_Wrapper(model, _SAMPLER, self._run_sampler))
+        self._layer_wrappers: dict[int, _Wrapper] = {}
+        self._wire()
+
+    def _wire(self) -> None:
+        """Runs before every denoising pass, so that DAR follows replaced modules."""
+        self.attentions = [layer.self_attn for layer in self.language_model.layers]  # type: ignore[union-attr]
+        self.patch.follow_layers(len(self.attentions))
+        for layer, wrapper in list(self._layer_wrappers.items()):
+            if layer not in self.patch.sites or wrapper.module is not self.attentions[layer]:
+                self._layer_wrappers.pop(layer).take_off()
         for layer, site in self.patch.sites.items():
-            self._wrap(self.attentions[layer], partial(_run_attention, site))
+            attention = self.attentions[layer]
+            if layer not in self._layer_wrappers and hasattr(attention, _METHOD):
+                if isinstance(copied := vars(attention).get(_METHOD), _Wrapper):
+                    copied.take_off()  # The module is a copy of a patched one.
+                self._layer_wrappers[layer] = _Wrapper(attention, _METHOD, partial(_run_attention, site))
+        methods = [(one, vars(one).get(_METHOD)) for one in self.attentions]
+        if methods != self._methods:
+            self._methods = methods
+            self.patch.proven.clear()
 
     def uninstall(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        for module, wrapper in self._wrappers:
-            wrapper.take_off(module)
+        for wrapper in (*self._wrappers, *self._layer_wrappers.values()):
+            wrapper.take_off()
         shim.release(self.patch)
 
-    def _wrap(self, module: Any, around: Callable[..., Any]) -> None:
-        wrapper = _Wrapper(module, around)
-        setattr(module, _METHOD, wrapper)
-        self._wrappers.append((module, wrapper))
+    def _run_sampler(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        latents = stock(*args, **kwargs)
+        self.patch.watch.finish_picture()
+        return latents
 
     def _namespaces(self) -> list[dict[str, Any]]:
         classes = {type(attention) for attention in self.attentions}
@@ -92,6 +113,7 @@ class UpstreamWiring:
                 "This context was filled, wholly or in part, while the model was not patched, so DAR does not know "
                 "where its references are. Call dar.apply first, then start from a new context."
             )
+        self._wire()
         for namespace in self._namespaces():
             shim.hold(self.patch, namespace, _FLASH)
         timestep = getattr(_embedded, "time_embedder", None)
@@ -118,19 +140,21 @@ class UpstreamWiring:
 class _Wrapper:
     """Calls `around(stock, ...)` in place of a module's method. Unlike a closure, it follows a deep copy."""
 
-    def __init__(self, module: Any, around: Callable[..., Any]) -> None:
-        self.stock, self.was_on_instance = getattr(module, _METHOD), _METHOD in vars(module)
+    def __init__(self, module: Any, name: str, around: Callable[..., Any]) -> None:
+        self.module, self.name = module, name
+        self.stock, self.was_on_instance = getattr(module, name), name in vars(module)
         self.around: Callable[..., Any] | None = around
+        setattr(module, name, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.around(self.stock, *args, **kwargs) if self.around else self.stock(*args, **kwargs)
 
-    def take_off(self, module: Any) -> None:
+    def take_off(self) -> None:
         self.around = None  # Other code may have wrapped this since, and then goes on calling it.
-        if vars(module).get(_METHOD) is self:
-            delattr(module, _METHOD)
+        if vars(self.module).get(self.name) is self:
+            delattr(self.module, self.name)
             if self.was_on_instance:
-                setattr(module, _METHOD, self.stock)
+                setattr(self.module, self.name, self.stock)
 
 
 def _note_input(name: str, embedder: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -1,0 +1,61 @@
+"""Following the sampler: which step it is at, and whether any step fell in `interval`."""
+
+import sys
+import threading
+import traceback
+import warnings
+
+
+class EmptyIntervalWarning(UserWarning):
+    """No step of a picture fell in `interval`."""
+
+
+class IntervalWatch:
+    """Follows the passes with references, picture by picture, for each thread."""
+
+    def __init__(self, interval: tuple[float, float]) -> None:
+        self._interval = interval
+        self._latest: dict[int, float] = {}
+        # The times of the picture being made, for as long as DAR has acted at none of them.
+        self._missed: dict[int, list[float]] = {}
+
+    def note(self, time: float, acted: bool, last: bool) -> None:
+        thread = threading.get_ident()
+        if time < self._latest.get(thread, float("inf")):  # Time went back, so this is a new picture.
+            self.finish_picture()
+            self._missed[thread] = []
+        self._latest[thread] = time
+        if acted:
+            self._missed.pop(thread, None)
+        elif thread in self._missed:
+            self._missed[thread].append(time)
+            if last or self._missed[thread][0] < self._interval[0] < time:
+                self.finish_picture()
+
+    def finish_picture(self, thread: int | None = None) -> None:
+        if times := self._missed.pop(thread or threading.get_ident(), None):
+            warnings.warn(
+                f"DAR did not act: no step fell in the interval {self._interval}. The steps ran from flow time "
+                f"{times[0]:.3f} to {times[-1]:.3f}. Widen the interval, or take more steps.",
+                EmptyIntervalWarning,
+                stacklevel=2,
+            )
+
+    def close(self) -> None:
+        """A hand-written loop does not say which step is its last."""
+        for thread in list(self._missed):
+            self.finish_picture(thread)
+
+
+def scheduler_step() -> tuple[int | None, int]:
+    """The step, and the number of steps, of the diffusers pipeline that is calling, if one is.
+
+    It is found on the stack, since `dar.apply` may have been given only the transformer, which pipelines may share.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_varnames[:1] == ("self",) and "scheduler" in frame.f_code.co_names:
+            scheduler = getattr(frame.f_locals.get("self"), "scheduler", None)
+            if hasattr(scheduler, "step_index"):
+                done = scheduler.step_index or getattr(scheduler, "begin_index", 0) or 0  # type: ignore[union-attr]
+                return done, len(scheduler.timesteps)  # type: ignore[union-attr]
+    return None, 0
