@@ -7,16 +7,19 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from dar.errors import DARError, InputError
-from dar.micon.client import Client, RequestError
+from dar.micon.answers import UnreadableError
+from dar.micon.client import Client
 from dar.micon.judges import Judge
+from dar.micon.refusals import RequestError
 from dar.micon.replies import Attempt, ReplyLog
 from dar.micon.requests import Request
-from dar.micon.verdicts import UnreadableError
 
 FIRST_BACKOFF = 1.0
 _LONGEST_BACKOFF = 30.0
 _LONGEST_RETRY_AFTER = 300.0
 _FAILURES_BEFORE_STOPPING = 8
+# Until a first reply is readable, this many that are not show that none will be.
+_CUT_OFF_BEFORE_STOPPING, _UNREADABLE_BEFORE_STOPPING = 8, 100
 
 Reading = TypeVar("Reading")
 
@@ -28,23 +31,31 @@ class NoVerdictError(DARError):
 class Asker:
     """Shared by all requests to one judge, so that they pause and stop together."""
 
-    def __init__(self, judge: Judge, most_images: int, fresh: bool) -> None:
+    def __init__(self, judge: Judge, most_images: int) -> None:
         self._judge = judge
         self._client = Client(judge, most_images)
-        self._fresh = fresh
+        self._cut_off = self._unreadable = 0
         self._failures_in_a_row = 0
         self._paused_until = 0.0
         self._jitter = random.Random()
         self.stopped_because: str | None = None
         self.sent = 0
+        self.readable = 0
         self.reused = 0
+
+    @property
+    def warnings(self) -> list[str]:
+        if "temperature" not in self._client.changed_fields:
+            return []
+        identity = self._judge.identity
+        return [f"Judge {identity.name} refuses temperature {identity.temperature:g}, so it ran at its own default."]
 
     async def close(self) -> None:
         await self._client.close()
 
-    async def ask(self, request: Request, log: ReplyLog, read: Callable[..., Reading]) -> Reading:
+    async def ask(self, request: Request, log: ReplyLog | None, read: Callable[..., Reading]) -> Reading:
         """`read(reply, cut_off=...)` turns a reply into a verdict, or raises UnreadableError."""
-        if not self._fresh and (saved := log.last_reply):
+        if log and (saved := log.last_reply):
             try:
                 reading = read(saved.reply, cut_off=saved.cut_off)
             except UnreadableError:
@@ -54,8 +65,9 @@ class Asker:
                 return reading
         return await self._ask_anew(request, log, read)
 
-    async def _ask_anew(self, request: Request, log: ReplyLog, read: Callable[..., Reading]) -> Reading:
-        problem = f"Not asked, because {self._judge.identity.name} was refusing requests."
+    async def _ask_anew(self, request: Request, log: ReplyLog | None, read: Callable[..., Reading]) -> Reading:
+        problem = f"Not asked, because {self._judge.identity.name} gave no verdicts."
+        save = log.add if log else lambda attempt: None
         try:
             messages = [] if self.stopped_because else await asyncio.to_thread(request.messages)
         except InputError as error:
@@ -72,19 +84,36 @@ class Asker:
             except RequestError as error:
                 problem = str(error)
                 if self._gives_up(error, tries_left):
-                    await asyncio.to_thread(log.add, Attempt(error=problem))
+                    await asyncio.to_thread(save, Attempt(error=problem))
                     break
                 await asyncio.sleep(backoff * self._jitter.uniform(0.75, 1.25))
                 backoff = min(2 * backoff, _LONGEST_BACKOFF)
                 continue
             self._failures_in_a_row = 0
-            await asyncio.to_thread(log.add, attempt)
+            await asyncio.to_thread(save, attempt)
             try:
-                return read(attempt.reply, cut_off=attempt.cut_off)
+                if attempt.error:
+                    raise UnreadableError(attempt.error)
+                reading = read(attempt.reply, cut_off=attempt.cut_off)
             except UnreadableError as error:
-                advice = " It was cut off: raise the judge's `max_tokens`." if attempt.cut_off else ""
-                problem = f"The reply on the {request.kind} is unreadable: {error}.{advice}"
+                problem = f"The reply on the {request.kind} is unreadable: {error}."
+                problem += " It was cut off: raise the judge's `max_tokens`." * attempt.cut_off
+                self._count_unreadable(attempt)
+            else:
+                self.readable += 1
+                return reading
         raise NoVerdictError(problem)
+
+    def _count_unreadable(self, attempt: Attempt) -> None:
+        self._unreadable += 1
+        self._cut_off += attempt.cut_off
+        if not self.readable and self._cut_off >= _CUT_OFF_BEFORE_STOPPING:
+            self._stop(
+                f"{self._cut_off} replies were cut off and none was readable. Raise the judge's `max_tokens` from "
+                f"{self._judge.identity.max_tokens}: a thinking model needs several thousand."
+            )
+        elif not self.readable and self._unreadable >= _UNREADABLE_BEFORE_STOPPING:
+            self._stop(f"None of {self._unreadable} replies was readable. Check the judge with --dry-run.")
 
     def _gives_up(self, error: RequestError, tries_left: int) -> bool:
         """Also pauses or stops the other requests, where the error concerns them too."""
@@ -94,8 +123,8 @@ class Asker:
         self._paused_until = max(self._paused_until, time.monotonic() + error.wait)
         if error.retry and tries_left:
             return False
-        self._failures_in_a_row += 1
-        if error.hopeless:
+        self._failures_in_a_row += error.reach != "case"
+        if error.reach == "all":
             self._stop(str(error))
         elif self._failures_in_a_row >= _FAILURES_BEFORE_STOPPING:
             self._stop(f"{self._failures_in_a_row} requests in a row failed. The last: {error}")

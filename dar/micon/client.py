@@ -2,77 +2,116 @@
 
 import asyncio
 import json
+import os
 import re
-import time
-from collections.abc import Mapping
-from email.utils import parsedate_to_datetime
+import ssl
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import openai
 
-from dar.errors import DARError
+from dar.errors import UnsupportedError
 from dar.files import MEGABYTE
 from dar.micon.judges import Judge
+from dar.micon.refusals import RequestError, diagnose, error_message, field_changes, retry_after
 from dar.micon.replies import Attempt
 from dar.micon.text import excerpt
 
 _MAX_REPLY_BYTES = MEGABYTE
 _SHORTEST_SECRET = 8  # Blanking a key such as "1" out of a reply would change its verdict.
-_IMAGE_LIMIT = re.compile(
-    r"(at most|more than|only|up to|maximum of|limit of) (\d+|one|a single) image"
-    r"|too many images|number of images|image count|multiple images|images? per (request|prompt)",
-    re.IGNORECASE,
-)
+_FINISHED = ("", "stop", "eos", "eos_token", "end_turn", "stop_sequence")
+_CUT_OFF = ("length", "max_tokens", "model_length")
 
 
-class RequestError(DARError):
-    """A try that brought no reply."""
-
-    def __init__(self, message: str, *, retry: bool = True, wait: float = 0, hopeless: bool = False) -> None:
-        super().__init__(message)
-        self.retry = retry
-        self.wait = wait  # Seconds that the server asked for.
-        self.hopeless = hopeless  # Other requests would meet the same.
+class _StatusError(Exception):
+    def __init__(self, status: int, body: Any, wait: float = 0) -> None:
+        self.status, self.body, self.wait = status, body, wait
 
 
 class Client:
     def __init__(self, judge: Judge, most_images: int) -> None:
         self._judge = judge
         self._most_images = most_images
-        # An explicit key keeps OPENAI_API_KEY from being sent to a server it was not meant for.
+        self.changed_fields: dict[str, Any] = {}  # What this server has made us change in every request.
+        url = urlsplit(judge.endpoint)
+        query = dict(parse_qsl(url.query))
+        keys_in_query = [value for name, value in query.items() if re.search("key|token|code|sig", name.lower())]
+        self._secrets = [judge.key, url.password or "", *keys_in_query]
+        proxy, variable = _proxy_for(judge.endpoint)
+        route = f"the proxy {re.sub('//.*@', '//', proxy)} ({variable})" if proxy else ""
+        self._address = f"{judge.address} through {route}" if proxy else judge.address
+        # The library's own reading of the environment fails on any proxy that it cannot use, needed or not.
+        own_certificates = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")
+        try:
+            http_client = openai.DefaultAsyncHttpxClient(
+                trust_env=False, proxy=proxy, verify=ssl.create_default_context() if own_certificates else True
+            )
+        except Exception as error:  # Of whichever HTTP library openai uses.
+            if not proxy:
+                raise
+            raise UnsupportedError(
+                f"{judge.address} would be reached through {route}, which cannot be used. Add {url.hostname} to "
+                "NO_PROXY, or give an http:// proxy, or a socks5:// one after `pip install socksio`."
+            ) from error
         self._openai = openai.AsyncOpenAI(
-            base_url=judge.endpoint, api_key=judge.key or "dummy", timeout=None, max_retries=0
+            base_url=url._replace(query="").geturl(),
+            default_query=query,
+            default_headers={"api-key": judge.key} if judge.key and "api-version" in query else None,  # Azure
+            api_key=judge.key or "dummy",  # Keeps OPENAI_API_KEY from a server that it was not meant for.
+            http_client=http_client,
+            timeout=None,
+            max_retries=0,
         )
 
     async def close(self) -> None:
         await self._openai.close()
 
     async def send(self, messages: list[Any]) -> Attempt:
+        """Sends again at once where the server only wants a sampling field renamed or left out."""
+        while True:
+            changed = dict(self.changed_fields)
+            fields = self._judge.identity.with_fields(changed).sampling
+            try:
+                return self._attempt(await self._post_in_time(messages, fields), changed)
+            except _StatusError as error:
+                said = error_message(error.body)
+                if changes := field_changes(error.status, said, fields):
+                    self.changed_fields |= changes
+                    continue
+                raise diagnose(
+                    f"HTTP {error.status} from {self._address}: {self._quote(said).rstrip('.')}.",
+                    error.status,
+                    str(error.body)[:2000],  # What comes later is the request, sent back.
+                    error.wait,
+                    images=self._most_images,
+                    key_advice=self._judge.key_advice,
+                ) from None
+
+    async def _post_in_time(self, messages: list[Any], fields: dict[str, Any]) -> bytes:
         try:
             # The client's own timeout counts from the last byte, so a trickle would never trip it.
-            body = await asyncio.wait_for(self._post(messages), self._judge.timeout)
+            return await asyncio.wait_for(self._post(messages, fields), self._judge.timeout)
         except asyncio.TimeoutError:
             raise RequestError(
                 f"No reply within {self._judge.timeout:g} s. Raise --timeout, or lower --concurrency."
             ) from None
         except openai.APIStatusError as error:
-            raise self._refusal(error) from None
+            wait = retry_after(error.response.headers.get("retry-after", ""))
+            raise _StatusError(error.status_code, error.body, wait) from None
         except RequestError:
             raise
         except Exception as error:  # A body that breaks off raises the errors of whichever HTTP library openai uses.
             cause = error.__cause__ or error
             raise RequestError(
-                f"The connection to {self._judge.address} failed ({self._quote(str(cause) or type(cause).__name__)}). "
+                f"The connection to {self._address} failed ({self._quote(str(cause) or type(cause).__name__)}). "
                 "Check that the judge is running there."
             ) from None
-        return self._attempt(body)
 
-    async def _post(self, messages: list[Any]) -> bytes:
-        identity = self._judge.identity
+    async def _post(self, messages: list[Any], fields: dict[str, Any]) -> bytes:
         body = bytearray()
         async with self._openai.chat.completions.with_streaming_response.create(
-            model=identity.model, messages=messages, temperature=identity.temperature, max_tokens=identity.max_tokens
+            model=self._judge.identity.model, messages=messages, extra_body=fields
         ) as response:
             async for block in response.iter_bytes():
                 body += block
@@ -80,55 +119,46 @@ class Client:
                     raise RequestError("The reply is larger than the limit of 1 MB.", retry=False)
         return bytes(body)
 
-    def _attempt(self, body: bytes) -> Attempt:
+    def _attempt(self, body: bytes, changed_fields: dict[str, Any]) -> Attempt:
         try:
-            choice = json.loads(body)["choices"][0]
-            content = choice["message"].get("content") or choice["message"].get("refusal") or ""
+            completion = json.loads(body)
+            choice = (completion.get("choices") or [{}])[0]
+            if error := completion.get("error") or choice.get("error"):  # Gateways have sent 200 by then.
+                code = str(error.get("code")) if isinstance(error, dict) else ""
+                raise _StatusError(int(code) if re.fullmatch(r"[45]\d\d", code) else 200, error)
+            ending = (choice.get("finish_reason") or "").lower()
+            message = (choice.get("message") or {}) if ending else choice["message"]
+            content = message.get("content") or ""
             if isinstance(content, list):
                 content = "".join(part["text"] for part in content if part.get("type") == "text")
-            return Attempt(reply=self._redact(content), cut_off=choice.get("finish_reason") == "length")
+            attempt = Attempt(reply=self._redact(content), cut_off=ending in _CUT_OFF, changed_fields=changed_fields)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise RequestError(
-                f"{self._judge.address} did not answer with a chat completion: "
-                f"{self._quote(body.decode(errors='replace'))}"
+                f"{self._address} did not answer with a chat completion: {self._quote(body.decode(errors='replace'))}"
             ) from None
-
-    def _refusal(self, error: openai.APIStatusError) -> RequestError:
-        status = error.status_code
-        said = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
-        message = f"HTTP {status} from {self._judge.address}: {self._quote(str(said or 'no message')).rstrip('.')}."
-        if status in (408, 409, 429) or status >= 500:
-            advice = " Lower --concurrency, or raise `retries`." if status == 429 else ""
-            return RequestError(message + advice, wait=_retry_after(error.response.headers))
-        if status in (401, 403):
-            return RequestError(f"{message} {self._judge.key_advice}", retry=False, hopeless=status == 401)
-        if status in (404, 405):
-            advice = "Check the judge's `model`, and that its `endpoint` ends in /v1."
-            return RequestError(f"{message} {advice}", retry=False, hopeless=True)
-        advice = (
-            f"A request needs up to {self._most_images} images (the references plus one), so the server must allow "
-            f"that many; in vLLM: --limit-mm-per-prompt '{{\"image\": {self._most_images}}}'."
-        )
-        return RequestError(f"{message} {advice}", retry=False, hopeless=bool(_IMAGE_LIMIT.search(str(said))))
+        if message.get("refusal"):
+            attempt.error = f"the judge refused: {self._quote(str(message['refusal']))!r}"
+        elif ending not in _FINISHED + _CUT_OFF:
+            attempt.error = f"the server ended it with finish_reason {self._quote(ending)!r}"
+        elif not content.strip() and (message.get("reasoning_content") or message.get("reasoning")):
+            attempt.error = "it is all reasoning, with no answer after it"
+        return attempt
 
     def _quote(self, text: str) -> str:
         return excerpt(self._redact(text, shortest=1))
 
     def _redact(self, text: str, shortest: int = _SHORTEST_SECRET) -> str:
         """Servers echo keys, above all when they refuse one."""
-        for secret in (self._judge.key, urlsplit(self._judge.endpoint).password or ""):
+        for secret in self._secrets:
             if len(secret) >= shortest:
                 text = text.replace(secret, "[key]")
         return text
 
 
-def _retry_after(headers: Mapping[str, str]) -> float:
-    """Seconds to wait, from a number or a date."""
-    value = headers.get("retry-after", "")
-    try:
-        return max(0.0, float(value))
-    except ValueError:
-        try:
-            return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
-        except ValueError:
-            return 0.0
+def _proxy_for(endpoint: str) -> tuple[str | None, str]:
+    """The proxy that the environment sets for `endpoint`, and the variable that does so."""
+    url, proxies = urlsplit(endpoint), getproxies()
+    scheme = url.scheme if url.scheme in proxies else "all"
+    if scheme not in proxies or proxy_bypass(url.hostname or "") or proxy_bypass(url.netloc.rpartition("@")[2]):
+        return None, ""
+    return proxies[scheme] if "://" in proxies[scheme] else f"http://{proxies[scheme]}", f"{scheme.upper()}_PROXY"

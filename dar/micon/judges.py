@@ -1,10 +1,11 @@
 """`judge_models.yaml`: which judges there are, and which task goes to which."""
 
+import json
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 import pydantic
@@ -30,14 +31,25 @@ class JudgeIdentity(pydantic.BaseModel, frozen=True):
     model: str
     temperature: float
     max_tokens: int
+    extra_body: dict[str, Any] = {}  # Fields to add to each request. None drops one.
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The fields of a request besides the model and the messages."""
+        fields = {"temperature": self.temperature, "max_tokens": self.max_tokens, **self.extra_body}
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def with_fields(self, fields: dict[str, Any]) -> "JudgeIdentity":
+        return self.model_copy(update={"extra_body": self.extra_body | fields})
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.model}, temperature {self.temperature:g}, max_tokens {self.max_tokens})"
+        fields = [f"{name} {json.dumps(value).removesuffix('.0')}" for name, value in self.sampling.items()]
+        return f"{self.name} ({', '.join([self.model, *fields])})"
 
 
 @dataclass(frozen=True)
 class Judge:
-    identity: JudgeIdentity
+    identity: JudgeIdentity = field(hash=False)
     timeout: float
     retries: int
     endpoint: str = field(repr=False)
@@ -68,7 +80,26 @@ def _web_address(endpoint: str) -> str:
         valid = False
     if not valid or any(sign.isspace() for sign in endpoint.strip()):
         raise ValueError("should be a base URL such as http://127.0.0.1:8000/v1")
-    return endpoint.strip().rstrip("/").removesuffix("/chat/completions")
+    return url._replace(path=url.path.rstrip("/").removesuffix("/chat/completions"), fragment="").geturl()
+
+
+def _typed(value: Any) -> Any:
+    """Config files are read as text, and a server wants its numbers and booleans as such."""
+    if isinstance(value, dict):
+        return {key: _typed(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_typed(inner) for inner in value]
+    literal = isinstance(value, str) and re.fullmatch(r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?", value.lower())
+    return json.loads(value.lower()) if literal else value
+
+
+def _request_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    if taken := fields.keys() & {"model", "messages", "stream"}:
+        raise ValueError(f"cannot set `{min(taken)}`")
+    return _typed(fields)
+
+
+_ExtraBody = Annotated[dict[str, pydantic.JsonValue], pydantic.AfterValidator(_request_fields)]
 
 
 class _Defaults(Settings):
@@ -77,6 +108,7 @@ class _Defaults(Settings):
     retries: pydantic.NonNegativeInt = 2
     timeout_s: pydantic.PositiveFloat = 600
     concurrency: pydantic.PositiveInt = DEFAULT_CONCURRENCY
+    extra_body: _ExtraBody = pydantic.Field(default_factory=dict)
 
 
 class _Entry(Settings):
@@ -86,6 +118,7 @@ class _Entry(Settings):
     api_key_env: str = ""
     temperature: pydantic.NonNegativeFloat | None = None
     max_tokens: pydantic.PositiveInt | None = None
+    extra_body: _ExtraBody = pydantic.Field(default_factory=dict)
 
 
 class _Routing(Settings):
@@ -140,6 +173,7 @@ class JudgeConfig:
                 model=entry.model,
                 temperature=defaults.temperature if entry.temperature is None else entry.temperature,
                 max_tokens=entry.max_tokens or defaults.max_tokens,
+                extra_body=defaults.extra_body | entry.extra_body,
             ),
             timeout=timeout or defaults.timeout_s,
             retries=defaults.retries,

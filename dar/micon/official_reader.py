@@ -7,13 +7,14 @@ from typing import Any
 
 from dar.errors import InputError
 from dar.files import read_json, read_text
+from dar.micon.answers import UnreadableError
 from dar.micon.cases import STORY
 from dar.micon.project import visible_entries
 from dar.micon.results import CaseResult
 from dar.micon.rubric import RUBRICS
 from dar.micon.scoring import dimension_scores, overall_score
 from dar.micon.text import excerpt
-from dar.micon.verdicts import CandidateVerdict, UnreadableError, read_candidate_verdict, read_verdict
+from dar.micon.verdicts import CandidateVerdict, read_candidate_verdict, read_verdict
 
 # The reasoning that it stores, with no error, beside a made-up score of 5 when it has no judge to ask.
 _NO_JUDGE = "No MLLM client"

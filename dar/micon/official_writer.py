@@ -9,7 +9,7 @@ from typing import Any
 from dar.micon.results import CaseResult, Summary, Totals, judges_of, prompts_of
 from dar.micon.rubric import DIMENSIONS, RUBRICS
 from dar.micon.scoring import mean
-from dar.micon.text import for_spreadsheet
+from dar.micon.text import for_spreadsheet, printable
 from dar.micon.verdicts import Verdict
 
 _COLUMNS = [
@@ -25,7 +25,7 @@ def official_files(summary: Summary, story_inputs: Mapping[str, Mapping[str, Any
     for result in summary.cases:
         stem = f"judgments/{result.task}/{result.id}/{summary.name}"
         if result.error is not None:
-            yield f"{stem}_error.txt", f"{result.error}\n"
+            yield f"{stem}_error.txt", printable(f"{result.error}\n")
         if result.verdict:
             yield f"{stem}.json", json.dumps(_judgment(result.task, result.verdict), indent=2, ensure_ascii=False)
         if result.candidate:
@@ -39,7 +39,7 @@ def official_files(summary: Summary, story_inputs: Mapping[str, Mapping[str, Any
             }
             yield f"{stem}_candidate_eval_details.json", json.dumps(details, indent=2, ensure_ascii=False)
     yield f"reports/{summary.name}_summary.csv", _csv(summary.cases)
-    yield f"reports/{summary.name}_report.txt", _text_report(summary)
+    yield f"reports/{summary.name}_report.txt", printable(_text_report(summary))
 
 
 def _judgment(task: str, verdict: Verdict) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 import pydantic
 
@@ -14,6 +15,7 @@ from dar.micon.judges import JudgeIdentity
 from dar.micon.requests import Request
 
 VERSION = 1
+_ROUNDS = "_fresh.json"
 
 
 def now() -> str:
@@ -27,6 +29,8 @@ class Attempt(pydantic.BaseModel):
     reply: str | None = None
     cut_off: bool = False
     error: str | None = None
+    changed_fields: dict[str, Any] = {}  # What the server made the client change in the request.
+    round: int = 0  # See `Rounds`.
 
 
 class _Record(pydantic.BaseModel):
@@ -38,10 +42,32 @@ class _Record(pydantic.BaseModel):
     attempts: list[Attempt] = []
 
 
+class Rounds(pydantic.BaseModel):
+    """How often each judge was asked afresh about each task. Replies of an earlier round are kept, and do not count."""
+
+    version: int = VERSION
+    by_judge: dict[str, dict[str, int]] = {}
+
+    @classmethod
+    def read(cls, results_folder: Path) -> "Rounds":
+        path = results_folder / _ROUNDS
+        return read_stored(path, cls, VERSION) if path.exists() else cls()
+
+    def current(self, judge: str, task: str) -> int:
+        return self.by_judge.get(judge, {}).get(task, 0)
+
+    def advance(self, judge: str, task: str, step: int) -> None:
+        self.by_judge.setdefault(judge, {})[task] = self.current(judge, task) + step
+
+    def write(self, results_folder: Path) -> None:
+        write_atomically(results_folder / _ROUNDS, self.model_dump_json(indent=1))
+
+
 class ReplyLog:
     """The tries at one request. They are only ever added to, and the last reply counts."""
 
-    def __init__(self, results_folder: Path, request: Request) -> None:
+    def __init__(self, results_folder: Path, request: Request, round_: int) -> None:
+        self._round = round_
         self.path = _folder(results_folder, request.case) / f"{request.kind}-{request.fingerprint}.json"
         try:
             self._record = read_stored(self.path, _Record, VERSION)
@@ -55,10 +81,11 @@ class ReplyLog:
 
     @property
     def last_reply(self) -> Attempt | None:
-        return next((attempt for attempt in reversed(self._record.attempts) if attempt.error is None), None)
+        replies = [each for each in self._record.attempts if each.error is None and each.round >= self._round]
+        return replies[-1] if replies else None
 
     def add(self, attempt: Attempt) -> None:
-        self._record.attempts.append(attempt)
+        self._record.attempts.append(attempt.model_copy(update={"round": self._round}))
         write_atomically(self.path, json.dumps(self._record.model_dump(), indent=1))
 
 

@@ -13,7 +13,7 @@ from dar.micon.prompts import PromptSource
 from dar.micon.requests import Kind, file_digest
 from dar.micon.rubric import DIMENSIONS, RUBRICS
 from dar.micon.scoring import dimension_scores, mean, overall_score
-from dar.micon.text import counted
+from dar.micon.text import counted, printable
 from dar.micon.verdicts import CandidateVerdict, Verdict
 
 VERSION = 1
@@ -84,7 +84,7 @@ class CaseResult(pydantic.BaseModel):
 
     @classmethod
     def failed(cls, key: CaseKey, error: str) -> "CaseResult":
-        return cls(task=key[0], id=key[1], status="failed", error=error)
+        return cls(task=key[0], id=key[1], status="failed", error=printable(error))
 
     @classmethod
     def missing(cls, key: CaseKey) -> "CaseResult":

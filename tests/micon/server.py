@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 
 @dataclass
@@ -17,6 +18,8 @@ class Received:
     body: dict
     authorization: str
     time: float
+    path: str
+    api_key: str | None
 
     @property
     def text(self):
@@ -50,8 +53,8 @@ class Raw:
     drip: float = 0  # Seconds between bytes.
 
 
-def completion(text, finish_reason="stop"):
-    choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": finish_reason}
+def completion(text, finish_reason="stop", **fields):
+    choice = {"index": 0, "message": {"role": "assistant", "content": text, **fields}, "finish_reason": finish_reason}
     return Raw(200, json.dumps({"object": "chat.completion", "choices": [choice]}).encode())
 
 
@@ -78,9 +81,10 @@ def varied_verdict(request):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        request = Received(body, self.headers["Authorization"], time.monotonic())
+        request = Received(body, self.headers["Authorization"], time.monotonic(), self.path, self.headers["api-key"])
         self.server.requests.append(request)
-        answer = self.server.script(request) if self.path == "/v1/chat/completions" else refusal(404, "Not Found")
+        known = urlsplit(self.path).path == "/v1/chat/completions"
+        answer = self.server.script(request) if known else refusal(404, "Not Found")
         answer = answer if isinstance(answer, Raw) else completion(answer)
         with suppress(OSError):  # The client may have given up.
             self.send_response(answer.status)

@@ -254,3 +254,46 @@ def test_the_shell_script_takes_the_official_arguments_and_environment(bench, ju
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert "openai" in imported
     assert "torch" not in imported
+
+
+@pytest.mark.parametrize(
+    ("answer", "status", "said"), [(verdict, 0, "was readable"), (lambda _: "Nice.", 1, "No readable")]
+)
+def test_a_dry_run_sends_the_largest_case_once_before_any_picture_exists(bench, judge, answer, status, said):
+    shutil.rmtree(bench.root / "outputs")
+    judge.script, before = answer, snapshot(bench.root)
+    finished = bench.dar("evaluate", "--dry-run")
+    (request,) = judge.requests
+    assert (finished.status, len(request.images), snapshot(bench.root)) == (status, 4, before)
+    assert Image.open(io.BytesIO(request.images[-1])).size == (1024, 1024)
+    assert said in finished.out
+    assert not (bench.root / "outputs").exists()
+
+
+def test_skip_invalid_judges_the_rest_and_names_what_it_left_out(bench, judge):
+    bench.case_file.write_text("refs: [")
+    edit(bench.story_file, "case_0002", "case_0003")
+    assert "--skip-invalid" in bench.evaluate(task="all").err
+    finished = bench.evaluate("--skip-invalid", task="all")
+    assert (finished.status, bench.summary()["total"]["scored"]) == (0, 10)
+    assert f"Skipped: {bench.case_file}" in finished.err
+    assert f"Skipped: {STORY}/case_0002" in finished.err
+
+
+def test_one_cause_is_told_once_with_a_count(bench, judge):
+    bench.add_cases(3)
+    for picture in bench.picture.parent.iterdir():
+        picture.write_bytes(b"")
+    for name in ("b", "c"):
+        bench.copy_generations(name)
+    errors = bench.dar("evaluate", "--all", "--task", OBJECT).err
+    assert (errors.count("no prebuilt prompt"), errors.count("(3 runs)"), errors.count("is empty")) == (1, 1, 1)
+    assert "Failed: 15 cases, such as b: " in errors
+
+
+def test_terminal_escapes_in_the_text_report_are_text(bench, judge):
+    edit(bench.judge_file, "model: sample-judge\n", 'model: "a\\e[2Jb"\n')
+    edit(bench.case_file, f"RA: data/{OBJECT}/refs/case_0001_RA.png", 'RA: "\\e]0;title\\a.png"')
+    finished = bench.evaluate()
+    assert "]0;title" in bench.text_report()
+    assert "\x1b" not in bench.text_report() + finished.out + finished.err

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 from PIL import Image
 
 from dar.micon.run_folders import exclusive
-from tests.micon.bench import OBJECT, REPOSITORY, STORY, edit, snapshot
+from tests.micon.bench import DATA, OBJECT, REPOSITORY, STORY, edit, snapshot
 from tests.micon.server import ScriptedJudge, refusal, varied_verdict, verdict
 
 
@@ -93,6 +94,32 @@ def test_fresh_asks_again_and_its_reply_then_counts(bench, judge):
     bench.evaluate()
     assert (len(judge.requests), bench.summary()["total"]["mean"]) == (4, 88)
     assert len(json.loads(next(bench.root.rglob("checkpoints-*.json")).read_text())["attempts"]) == 2
+
+
+def test_after_a_stopped_fresh_only_replies_since_count(bench, judge):
+    bench.copy_generations("other")
+    bench.dar("evaluate", "--all")
+    answers = iter([True])
+    judge.script = lambda request: verdict(request, ["A_check_1"]) if next(answers, False) else refusal(401)
+    assert "again, without --fresh," in bench.dar("evaluate", "--all", "--task", OBJECT, "--fresh").err
+    judge.script = lambda request: verdict(request, ["A_check_1"])
+    judge.requests.clear()
+    assert (bench.dar("evaluate", "--all").status, len(judge.requests)) == (0, 3)
+    for name in ("demo", "other"):
+        assert [totals["mean"] for totals in bench.summary(name)["tasks"].values()] == [88] + [100] * 5
+
+
+def test_replies_and_a_summary_of_version_1_resume_and_open(bench, judge):
+    shutil.copytree(DATA / "results_v1", bench.root / "outputs/eval_res/demo")
+    old = bench.run_folder()
+    stored = json.loads((old / "reports/demo_summary.json").read_text())
+    assert f"{stored['total']['mean']:.2f}" in bench.dar("compare", "demo", old).out
+    assert bench.dar("report", "demo", "--out", bench.root / "page.html").status == 0
+    assert (bench.evaluate("--task", STORY).status, judge.requests) == (0, [])
+    assert bench.run_folder() != old
+    assert bench.summary()["total"] == stored["total"]
+    csv = "reports/demo_summary.csv"
+    assert (bench.run_folder() / csv).read_text() == (old / csv).read_text()
 
 
 def test_fresh_against_a_refusing_server_loses_no_reply(bench, judge):

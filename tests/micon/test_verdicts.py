@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dar.micon.answers import UnreadableError
 from dar.micon.cases import TASKS
 from dar.micon.results import CaseResult, Totals
 from dar.micon.rubric import RUBRICS
-from dar.micon.verdicts import CandidateVerdict, UnreadableError, read_candidate_verdict, read_verdict
+from dar.micon.verdicts import CandidateVerdict, read_candidate_verdict, read_verdict
 from tests.micon.bench import DATA, OBJECT, STORY, scored
 
 VECTORS = json.loads((DATA / "scoring_vectors.json").read_text("utf-8"))
@@ -66,6 +67,50 @@ def test_a_checkpoint_answered_both_ways_in_one_object_is_an_error():
         read_verdict(OBJECT, json.dumps(ALL_PASS)[:-1] + ', "A_check_1": 0}')
 
 
+@pytest.mark.parametrize(
+    "value", ['{"pass": 0, "pass": 1}', '{"pass": 0, "PASS": 1}', "0,5", '{"pass": 0,5}', "1 or 0", '"1" or "0"', "1/2"]
+)
+@pytest.mark.parametrize("wrap", ["{}", '{{"checkpoint_results": {}}}'])
+@pytest.mark.parametrize("id_", ["A_check_1", "G_check_2"])
+def test_a_checkpoint_with_two_readings_is_an_error(value, wrap, id_):
+    with pytest.raises(UnreadableError):
+        read_verdict(OBJECT, wrap.format(json.dumps(ALL_PASS).replace(f'"{id_}": 1', f'"{id_}": {value}')))
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        "I cannot see any images. The format would be: JSON",
+        "No images were attached, sorry.\n```json\nJSON\n```",
+        "JSON\nNote that I'm unable to view the images you sent.",
+        "Here is an example of the reply: JSON",
+        '{"expected_format": JSON, "result": null}',
+        "{details: [JSON], final: 2}",
+        "<thought>JSON",
+    ],
+)
+def test_json_that_is_not_the_answer_is_an_error(frame):
+    with pytest.raises(UnreadableError):
+        read_verdict(OBJECT, frame.replace("JSON", json.dumps(ALL_PASS)))
+    with pytest.raises(UnreadableError):
+        read_candidate_verdict(frame.replace("JSON", '{"score": 9}'))
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        "I cannot see the disc in the image. The edges, for example, blur. I can't see the picture frame.\n\nJSON",
+        "<thought>I cannot see any images. Oh, there they are.</thought>JSON",
+        '[THINK]{"A_check_1": 0}[/THINK]JSON',
+        "<answer><|begin_of_box|>JSON<|end_of_box|></answer>",
+        "JSON\nOnce more: JSON",
+    ],
+)
+def test_analysis_and_each_models_tags_do_no_harm(frame):
+    reply = frame.replace("JSON", json.dumps({"checkpoint_results": ALL_PASS}).replace("}", ",}"))
+    assert all(read_verdict(OBJECT, reply).passes.values())
+
+
 def test_comments_under_checkpoint_ids_are_not_verdicts():
     reply = {"notes": {"A_check_1": "The disc is there."}, "checkpoint_results": ALL_PASS}
     assert all(read_verdict(OBJECT, json.dumps(reply)).passes.values())
@@ -76,13 +121,29 @@ def test_a_draft_in_untagged_reasoning_that_was_cut_off_is_not_scored():
         read_verdict(OBJECT, f"A first try: {json.dumps(ALL_PASS)} but on a second look", cut_off=True)
 
 
-@pytest.mark.parametrize("reply", ['{"score": true}', '{"score": 7/10}', '{"score": 1e999}', "Score: 7 or 8", "7"])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '{"score": true}',
+        '{"score": 7/10}',
+        '{"score": 1e999}',
+        "Score: 7 or 8",
+        "7",
+        '{"score": 8,5}',
+        '{"score": 8, 5, "reasoning": ""}',
+        '{"score": 8, "score": 5}',
+        '{"details": [{"score": 2}], "final_score": 9}',
+    ],
+)
 def test_an_unclear_candidate_score_is_an_error(reply):
     with pytest.raises(UnreadableError):
         read_candidate_verdict(reply)
 
 
-@pytest.mark.parametrize("unit", ['{"', "[", '{"checkpoints":', '"A_check_1":', '"score":[', "</think>", "score ", " "])
+@pytest.mark.parametrize(
+    "unit",
+    ['{"', "[", '{"checkpoints":', '"A_check_1":', '"score":[', "</think>", "score ", " ", '{"a":1}', '\\"', ", "],
+)
 def test_a_megabyte_of_repetition_is_an_error(unit):
     for read in (read_candidate_verdict, lambda reply: read_verdict(OBJECT, reply)):
         with pytest.raises(UnreadableError):
