@@ -58,6 +58,8 @@ class Prompts:
 
     def _checkpoint_fields(self, case: Case, source: PromptSource) -> dict[str, str]:
         questions = self._users_questions(case.task) if source == "template" else _built_in_questions(case.task)
+        if source != "template" and any((folder := self._project.templates_root / "Q&A").glob("*.qa.txt")):
+            self.warnings.add(f"The questions in {folder} are ignored without a judge_prompt.template.txt beside it.")
         goal = [f"Goal: {case.goal}"]
         if case.hard_constraints:
             goal += ["Hard constraints:", *(f"- H{n}: {text}" for n, text in enumerate(case.hard_constraints, 1))]

@@ -175,7 +175,7 @@ def test_the_judges_text_stays_text_in_the_csv(bench, judge):
     assert (row["rationale"], row["flags"], row["candidate_reasoning"]) == (
         "'=1+1",
         "'@note;b",
-        '\'-2,"x"\n\ufffd\ufffd',
+        '\'-2,"x"\n\\x00\\ud800',
     )
 
 

@@ -24,7 +24,7 @@ def is_first_case(request):
         (refusal(403, "Filtered."), 1, "HTTP 403"),
         (refusal(429), 3, "Lower --concurrency"),
         (refusal(500, "Out of memory."), 3, "Out of memory."),
-        (Raw(502, b"<h1>Bad \x1b[2Jgateway</h1>"), 3, "Bad \ufffd[2Jgateway"),
+        (Raw(502, b"<h1>Bad \x1b[2Jgateway</h1>"), 3, "Bad \\x1b[2Jgateway"),
         (Raw(200, b"<html>Sign in</html>"), 3, "did not answer with a chat completion"),
         (Raw(200, b'{"choices": []}'), 3, "did not answer with a chat completion"),
         (Raw(200, b'{"choices": [', missing_bytes=99), 3, "The connection to"),

@@ -84,3 +84,9 @@ def test_the_story_prompt_can_be_the_users(bench, judge):
     assert judge.requests[1].text == "2 frames. Never:\n1. The red disc has not moved.\n2. The blue square is gone."
     assert judge.requests[1].body["messages"][0] == {"role": "system", "content": "Be fair."}
     assert "built-in for checkpoints; template for candidates" in bench.text_report()
+
+
+def test_question_files_without_a_template_get_one_warning(bench, judge):
+    (bench.root / "templates/Q&A").mkdir(parents=True)
+    (bench.root / "templates/Q&A/object_composition.qa.txt").write_text("- A_check_1: Mine?")
+    assert bench.evaluate().err.count("are ignored without a judge_prompt.template.txt") == 1
