@@ -1,15 +1,21 @@
 """The command line: argument parsing and printing only. Commands import heavy packages when they run."""
 
 import io
+import platform
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
+import dar
 from dar.cli.compare import compare
 from dar.cli.demo import demo
 from dar.cli.evaluate import evaluate
 from dar.cli.generate import generate
+from dar.cli.options import Command
 from dar.cli.report import report
 from dar.errors import DARError
 
@@ -20,11 +26,41 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # Its tracebacks can show local variables, API keys among them.
     rich_markup_mode=None,
 )
-app.command()(demo)
-app.command()(generate)
-app.command()(evaluate)
-app.command()(compare)
-app.command()(report)
+for command in (demo, generate, evaluate, compare, report):
+    app.command(cls=Command)(command)
+
+_LIBRARIES = ("torch", "triton", "diffusers", "transformers", "accelerate", "torchao", "flash-attn", "pillow", "openai")
+
+
+def _print_version(asked: bool) -> None:
+    if not asked:
+        return
+    print(f"dar {dar.__version__}\nPython {platform.python_version()} on {platform.platform()}")
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            print(library, metadata.version(library))
+    print("GPU:", ", ".join(_gpus()) or "none")
+    raise typer.Exit
+
+
+def _gpus() -> list[str]:
+    import torch
+
+    if torch.backends.mps.is_available():
+        return ["Apple MPS"]
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0))
+    runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    return [f"{card.name} ({card.total_memory / 1e9:.0f} GB, {runtime})" for card in cards]
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the versions and the GPU."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

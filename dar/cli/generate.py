@@ -1,16 +1,22 @@
 """`dar generate`"""
 
 import json
+from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dar.cli.options import AllowOutsideRefs, Root
+from dar.cli.options import AllowOutsideRefs, Root, is_first_process, warn_of_repeats
 from dar.cli.printing import progress_bar, warn
 from dar.config import Config
-from dar.errors import InputError, bullets
+from dar.errors import InputError, bullets, by_cause
 from dar.run.recipe import Recipe
+
+if TYPE_CHECKING:
+    from dar.run.jobs import Job
+    from dar.run.measuring import Cost
+    from dar.run.painter import Painter
 
 _DEFAULT = Config()
 
@@ -31,6 +37,7 @@ def generate(
     skip_invalid: Annotated[bool, _option("Go on without the cases that have problems.", "--skip-invalid")] = False,
     allow_outside_refs: AllowOutsideRefs = False,
     overwrite: Annotated[bool, _option("Replace pictures that were made in another way.", "--overwrite")] = False,
+    dry_run: Annotated[bool, _option("Try two steps, estimate the run, and write nothing.", "--dry-run")] = False,
     seed: Annotated[int, _option("A project derives each case's seed from it.")] = 0,
     settings: Annotated[
         list[str] | None, _option("A model's setting, such as height=768.", "--set", metavar="SETTING=VALUE")
@@ -60,7 +67,7 @@ def generate(
     recipe = Recipe(
         model,
         None if no_dar else config,
-        dict(map(_setting, settings or ())),
+        _settings(settings or []),
         seed=seed,
         upstream=upstream,
         device=device,
@@ -72,37 +79,54 @@ def generate(
         trace=trace,
     )
     if prompt is not None and out and not (name or root or task or limit):
-        succeeded = _one_picture(recipe, prompt, ref or [], out, overwrite)
+        succeeded = _one_picture(recipe, prompt, ref or [], out, overwrite, dry_run)
     elif name is not None and prompt is None and not (ref or out):
         choice = {"skip_invalid": skip_invalid, "overwrite": overwrite, "allow_outside_refs": allow_outside_refs}
-        succeeded = _project(recipe, root, name, tasks=task, limit=limit, **choice)
+        succeeded = _project(recipe, root, name, dry_run, tasks=task, limit=limit, **choice)
     else:
         raise InputError("Give either --prompt, --ref and --out for one picture, or --name and --root for a project.")
     if not succeeded:
         raise typer.Exit(1)
 
 
-def _one_picture(recipe: Recipe, prompt: str, references: list[Path], out: Path, overwrite: bool) -> bool:
-    from dar.run.single import generate_picture
+def _one_picture(
+    recipe: Recipe, prompt: str, references: list[Path], out: Path, overwrite: bool, dry_run: bool
+) -> bool:
+    from dar.run.single import generate_picture, plan_picture
 
     if recipe.config and not references:
         warn("There is no --ref, so DAR has nothing to rebalance.")
-    if why := generate_picture(recipe, prompt, references, out, overwrite):
+    painter, job = plan_picture(recipe, prompt, references, out, overwrite)
+    if dry_run:
+        _dry_run(painter, [job], kept=0)
+        return True
+    why, cost = generate_picture(painter, job)
+    if why:
         warn(why, "Failed")
         return False
     print(f"Wrote {out}")
+    _print_cost(cost)
     return True
 
 
-def _project(recipe: Recipe, root: Path | None, name: str, **choice: Any) -> bool:
+def _project(recipe: Recipe, root: Path | None, name: str, dry_run: bool, **choice: Any) -> bool:
     from dar.micon.project import Project
 
     project = Project.open(root)
     project.generation_folder(name)  # A bad name fails before the seconds that importing torch takes.
 
     from dar.run.benchmark import generate_project
-    from dar.run.plan import Selection
+    from dar.run.painter import Painter
+    from dar.run.plan import Selection, make_plan
 
+    if dry_run:
+        if is_first_process():
+            painter = Painter(recipe)
+            plan = make_plan(painter, project, name, Selection(**choice))
+            if plan.skipped:
+                warn(bullets(plan.skipped), "Skipped")
+            _dry_run(painter, plan.jobs, plan.kept)
+        return True
     with progress_bar(name) as progress:
         summary = generate_project(recipe, project, name, Selection(**choice), progress)
     if summary is None:
@@ -112,11 +136,54 @@ def _project(recipe: Recipe, root: Path | None, name: str, **choice: Any) -> boo
     if summary.skipped:
         warn(bullets(summary.skipped), "Skipped")
     if summary.failed:
-        warn(bullets(f"{label}: {why}" for label, why in summary.failed.items()), "Failed")
+        warn(bullets(by_cause(summary.failed.items())), "Failed")
     print(
         f"{summary.generated} generated, {summary.kept} already there, {len(summary.failed)} failed: {summary.folder}"
     )
+    if summary.cost:
+        _print_cost(summary.cost)
     return not summary.failed
+
+
+def _dry_run(painter: "Painter", jobs: list["Job"], kept: int) -> None:
+    from dar.run.measuring import estimate
+
+    print(f"Cases to do: {len(jobs)} ({kept} already there)", flush=True)
+    if jobs:
+        found = estimate(painter, jobs)
+        seconds = found.cost.picture_seconds or 0
+        print(
+            f"Tried: two steps of {found.case}",
+            f"Device: {found.device}",
+            f"Dtype: {found.dtype}",
+            f"Attention kernel: {found.attention}",
+            f"DAR backend: {found.backend}",
+            f"Load time: {found.cost.load_seconds:.1f} s",
+            f"Seconds a step: {found.step_seconds:.3f}",
+            f"Peak memory: {_memory(found.cost)}",
+            f"Estimated time: {timedelta(seconds=round(seconds * len(jobs)))} ({seconds:.2f} s a picture)",
+            f"Estimated disk: {found.picture_bytes * len(jobs) / 1e6:,.2f} MB",
+            sep="\n",
+        )
+    print("Dry run: nothing was written.")
+
+
+def _print_cost(cost: "Cost") -> None:
+    print(f"Load time: {cost.load_seconds:.1f} s")
+    if cost.picture_seconds is not None:
+        print(f"Seconds a picture: {cost.picture_seconds:.2f}")
+    print(f"Peak memory: {_memory(cost)}")
+
+
+def _memory(cost: "Cost") -> str:
+    gpu = "" if cost.gpu_bytes is None else f", {cost.gpu_bytes / 1e9:.2f} GB GPU"
+    return f"{cost.host_bytes / 1e9:.2f} GB host{gpu}"
+
+
+def _settings(texts: list[str]) -> dict[str, Any]:
+    pairs = [_setting(text) for text in texts]
+    warn_of_repeats(f"--set {name}" for name, _ in pairs)
+    return dict(pairs)
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -1,12 +1,17 @@
 """Generating a MICON-Bench project, on one process or many."""
 
 import dataclasses
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dar.files import require_writable
+from dar.micon.cases import select_tasks
 from dar.micon.project import Project
+from dar.run.claims import claim
 from dar.run.jobs import Job, run_jobs
+from dar.run.measuring import Cost
 from dar.run.painter import Painter
 from dar.run.plan import Selection, make_plan, set_aside
 from dar.run.recipe import Recipe
@@ -24,6 +29,7 @@ class Summary:
     skipped: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
     replaced_to: Path | None = None
+    cost: Cost | None = None
 
 
 def generate_project(
@@ -37,7 +43,10 @@ def generate_project(
     with join_team() as team:
         painter = Painter(recipe)
         if team.leads:
-            return _lead(team, painter, project, name, selection or Selection(), progress)
+            selection, folder = selection or Selection(), project.generation_folder(name)
+            require_writable(folder)
+            with claim(folder, painter.identity(), select_tasks(selection.tasks)):
+                return _lead(team, painter, project, name, selection, progress)
         _follow(team, painter)
         return None
 
@@ -57,6 +66,7 @@ def _lead(
         progress(team.count("finished"), len(plan.jobs))
 
     show()
+    start = time.perf_counter()
     _work(team, painter, plan.jobs, show)
     for rank in range(1, team.size):
         for _ in team.wait_for(f"idle/{rank}", rank):
@@ -65,11 +75,13 @@ def _lead(
     outcomes = {
         job.label: team.read(f"outcome/{job.label}")
         if team.posted(f"outcome/{job.label}")
-        else "not made, since its process stopped. Run the command again."
+        else "not made, since the run stopped early. Mend the cause, and run the command again."
         for job in plan.jobs
     }
     failed = {label: why for label, why in outcomes.items() if why is not None}
-    return Summary(folder, len(plan.jobs) - len(failed), plan.kept, plan.skipped, failed, replaced_to)
+    generated = len(plan.jobs) - len(failed)
+    cost = Cost.so_far(painter, (time.perf_counter() - start) / generated if generated else None)
+    return Summary(folder, generated, plan.kept, plan.skipped, failed, replaced_to, cost)
 
 
 def _follow(team: Team, painter: Painter) -> None:

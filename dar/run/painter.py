@@ -3,16 +3,20 @@
 import dataclasses
 import json
 import os
+import time
+import warnings
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
 from PIL import Image
 
+from dar.config import Config
 from dar.errors import InputError, NotAppliedError, UnsupportedError
-from dar.models.checkpoints import BAGEL, OMNIGEN2, identify, local_folder
+from dar.models.checkpoints import BAGEL, OMNIGEN2, fingerprint, identify, local_folder
 from dar.models.placement import Placement
-from dar.patches import Handle, apply
+from dar.patches import EmptyIntervalWarning, Handle, apply, backend_used
 from dar.run.diffusers_source import DiffusersSource
 from dar.run.recipe import Recipe
 from dar.run.sources import BagelSource, OmniGen2Source, Source
@@ -37,6 +41,16 @@ class Painter:
         )
         self._pipeline: Any = None
         self._handle: Handle | None = None
+        self.load_seconds = 0.0
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint(self.recipe.model)
+
+    def defaults(self) -> dict[str, Any]:
+        """What an earlier record means when it lacks a setting or a DAR option."""
+        settings = Painter(dataclasses.replace(self.recipe, settings={})).source.settings
+        return json.loads(json.dumps({"dar": dataclasses.asdict(Config()), "settings": settings}))
 
     def identity(self) -> dict[str, Any]:
         """What decides the pictures. The device, offload, compilation and kernels change rounding only."""
@@ -45,6 +59,7 @@ class Painter:
             options = {name: value for name, value in dataclasses.asdict(recipe.config).items() if name != "backend"}
         identity = {
             "model": str(local_folder(recipe.model) or recipe.model),
+            "model_fingerprint": self._fingerprint,
             "runtime": self.source.runtime,
             "dtype": str(self.source.placement.dtype).removeprefix("torch."),
             "quantize": recipe.quantize,
@@ -55,7 +70,7 @@ class Painter:
         return json.loads(json.dumps(identity))  # As it will read back from a file.
 
     def open(self) -> None:
-        device = self.source.placement.device
+        device, start = self.source.placement.device, time.perf_counter()
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)
         try:
@@ -72,9 +87,15 @@ class Painter:
             except (ValueError, RuntimeError, ImportError) as error:
                 raise InputError(f"--attention {self.recipe.attention}: {error}") from error
         if self.recipe.config is not None:
+            warnings.simplefilter("ignore", EmptyIntervalWarning)  # Here it is an error.
             self._handle = apply(self.source.host(pipeline), self.recipe.config)
         if self.recipe.compile:
             _compile_blocks(pipeline)
+        self.load_seconds = time.perf_counter() - start
+
+    def backend(self) -> str:
+        """Which of DAR's kernels have run."""
+        return "off" if self._handle is None else backend_used(self._handle) or "none, since there are no references"
 
     def show_steps(self) -> None:
         if hasattr(self._pipeline, "set_progress_bar_config"):

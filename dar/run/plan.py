@@ -5,19 +5,20 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dar.errors import InputError, bullets
+from dar.errors import InputError, bullets, by_cause
 from dar.files import require_writable
 from dar.images import open_picture
 from dar.micon.cases import TASKS, Case, read_cases
 from dar.micon.project import Project, visible_entries
-from dar.run.jobs import Job, inputs_of
+from dar.run.jobs import Job, inputs_of, tokens_of
 from dar.run.painter import Painter
-from dar.run.records import differences, is_cut_off, read_record
-from dar.trace import TRACE_SUFFIX
+from dar.run.records import is_damaged, read_record, why_outdated
+from dar.trace import TRACE_SUFFIX, Trace
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Plan:
     jobs: list[Job] = field(default_factory=list)
     kept: int = 0
     skipped: list[str] = field(default_factory=list)
-    outdated: list[Path] = field(default_factory=list)
+    outdated: dict[Path, int] = field(default_factory=dict)  # With the time at which each was written.
 
 
 def make_plan(painter: Painter, project: Project, name: str, selection: Selection) -> Plan:
@@ -44,19 +45,28 @@ def make_plan(painter: Painter, project: Project, name: str, selection: Selectio
     require_writable(folder)
     cases, problems = read_cases(project, selection.tasks, allow_outside_refs=selection.allow_outside_refs)
     cases = _first_of_each_task(cases, selection.limit)
-    jobs = [_job(painter, project, name, case) for case in cases]
+    # The whole folder, not only the chosen cases: the evaluator would score a mixture as one run.
+    existing, chosen = set(_pictures_in(folder)), {project.generation_path(name, case) for case in cases}
+    if others := existing - chosen:
+        every, _ = read_cases(project, allow_outside_refs=True)
+        cases += [case for case in every if project.generation_path(name, case) in others]
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        checked = list(pool.map(lambda case, job: _check(painter, case, job), cases, jobs))
-    problems += [problem for _, found in checked for problem in found]
-    valid = {Path(job.out): (job, inputs) for job, (inputs, found) in zip(jobs, checked, strict=True) if not found}
+        results = pool.map(lambda case: _check(painter, case, _job(painter, project, name, case)), cases)
+        checked = {Path(job.out): (job, inputs, found) for job, inputs, found in results}
+        damaged = {path for path, bad in zip(existing, pool.map(is_damaged, existing), strict=True) if bad}
+    problems += by_cause(problem for path, (*_, found) in checked.items() if path in chosen for problem in found)
+    valid = {path: job for path, (job, _, found) in checked.items() if path in chosen and not found}
     if problems and not (selection.skip_invalid and valid):
         advice = "Mend them" + (", or go on without those cases with --skip-invalid" if valid else "")
         raise InputError(f"Problems in the cases: {len(problems)}. {advice}.{bullets(problems)}")
 
-    # The whole folder, not only the chosen cases: the evaluator would score a mixture as one run.
-    existing, identity = _pictures_in(folder), painter.identity()
-    reasons = {path: _why_outdated(path, identity | (valid[path][1] if path in valid else {})) for path in existing}
-    outdated = {path: why for path, why in reasons.items() if why}
+    identity, defaults, outdated = painter.identity(), painter.defaults(), {}
+    for path in sorted(existing):
+        if path in damaged and (path in valid or read_record(path) is None):
+            continue
+        inputs, references = (checked[path][1], checked[path][0].references) if path in checked else ({}, [])
+        if why := why_outdated(path, identity | inputs, defaults, references):
+            outdated[path] = why
     if outdated and not selection.overwrite:
         examples = {why: f"{path.relative_to(folder)}: {why}" for path, why in reversed(outdated.items())}
         raise InputError(
@@ -65,23 +75,42 @@ def make_plan(painter: Painter, project: Project, name: str, selection: Selectio
         )
 
     def done(path: Path, job: Job) -> bool:
-        needs_trace = painter.recipe.trace and job.references and not path.with_suffix(TRACE_SUFFIX).is_file()
-        return path in reasons and path not in outdated and not needs_trace
+        if path not in existing or path in damaged or path in outdated:
+            return False
+        return not (painter.recipe.trace and job.references) or _has_trace(path)
 
-    pending = [job for path, (job, _) in valid.items() if not done(path, job)]
-    return Plan(pending, len(valid) - len(pending), problems, list(outdated))
+    pending = [job for path, job in valid.items() if not done(path, job)]
+    return Plan(pending, len(valid) - len(pending), problems, {path: _written_at(path) for path in outdated})
 
 
-def set_aside(pictures: list[Path], folder: Path) -> Path | None:
+def _has_trace(picture: Path) -> bool:
+    try:
+        Trace.load(picture.with_suffix(TRACE_SUFFIX))
+    except InputError:
+        return False
+    return True
+
+
+def _written_at(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except FileNotFoundError:
+        return -1
+
+
+def set_aside(outdated: dict[Path, int], folder: Path) -> Path | None:
     """Moves pictures and their traces out of the run, all at once, so that an interrupted rerun leaves no mixture."""
+    # A command that works on another task may have moved them, or already made them anew.
+    pictures = [path for path, written in outdated.items() if _written_at(path) == written]
     if not pictures:
         return None
     attic = folder.parent / ".replaced" / f"{folder.name}_{time.strftime('%Y%m%d_%H%M%S')}_{os.urandom(2).hex()}"
     try:
         for picture in pictures:
             (attic / picture.parent.name).mkdir(parents=True, exist_ok=True)
-            for path in filter(Path.exists, (picture.with_suffix(TRACE_SUFFIX), picture)):
-                path.rename(attic / picture.parent.name / path.name)
+            for path in (picture.with_suffix(TRACE_SUFFIX), picture):
+                with suppress(FileNotFoundError):
+                    path.rename(attic / picture.parent.name / path.name)
     except OSError as error:
         raise InputError(f"The earlier pictures cannot be moved to {attic} ({error.strerror}).") from error
     return attic
@@ -107,28 +136,26 @@ def _job(painter: Painter, project: Project, name: str, case: Case) -> Job:
     )
 
 
-def _check(painter: Painter, case: Case, job: Job) -> tuple[dict[str, Any], list[str]]:
-    """The inputs as a record holds them, and the case's problems."""
-    references, problems = [], []
+def _check(painter: Painter, case: Case, job: Job) -> tuple[Job, dict[str, Any], list[tuple[str, str]]]:
+    """The job with its size, the inputs as a record holds them, and the case's problems as (file, cause)."""
+    references = []
+    problems = [] if job.prompt else [(str(case.file), "`generation_prompt` is missing or empty.")]
     for name, path in case.references.items():
         try:
             references.append(open_picture(path))
         except InputError as error:
-            problems.append(f"{case.file}: reference {name}: {error}")
+            problems.append((str(case.file), f"reference {name}: {error}"))
     try:
         if not problems:
             painter.source.check([(one.height, one.width) for one in references])
     except InputError as error:
-        problems.append(f"{case.file}: {error}")
-    return inputs_of(job, references), problems
+        problems.append((str(case.file), str(error)))
+    inputs = inputs_of(job, references)
+    if len(references) < len(case.references):
+        del inputs["references"]  # Unknown, which is not the same as changed.
+    return replace(job, tokens=tokens_of(references)), inputs, problems
 
 
 def _pictures_in(folder: Path) -> list[Path]:
     paths = (path for task in TASKS for path in visible_entries(folder / task))
-    pictures = (path for path in paths if path.suffix.lower() in (".png", ".jpg", ".jpeg") and path.is_file())
-    return [path for path in pictures if not is_cut_off(path)]
-
-
-def _why_outdated(path: Path, wanted: dict[str, Any]) -> str:
-    record = read_record(path)
-    return "it has no record of how it was made" if record is None else "; ".join(differences(record, wanted))
+    return [path for path in paths if path.suffix.lower() in (".png", ".jpg", ".jpeg") and path.is_file()]

@@ -3,8 +3,8 @@
 import hashlib
 import io
 import json
-import os
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -15,10 +15,11 @@ from PIL import Image, PngImagePlugin
 import dar
 from dar.errors import InputError
 from dar.files import write_atomically
+from dar.images import open_picture
 
-VERSION = 1
+VERSION = 2
 _CHUNK = "dar"
-_PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n", b"IEND\xaeB`\x82"
+_PNG_START = b"\x89PNG\r\n\x1a\n"
 
 
 def save_picture(path: Path, picture: Image.Image, record: dict[str, Any]) -> None:
@@ -41,22 +42,66 @@ def read_record(path: Path) -> dict[str, Any] | None:
     return record
 
 
-def is_cut_off(path: Path) -> bool:
-    """An empty file, or a PNG without its end, as an interrupted copy leaves them."""
-    with path.open("rb") as file:
-        start = file.read(len(_PNG_START))
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
-        return not start or (start == _PNG_START and _PNG_END not in file.read())
+def is_damaged(path: Path) -> bool:
+    """An empty or blanked file, or a PNG that is cut off or fails a checksum, as a crash or a bad copy leaves them.
+
+    Pillow's `verify` also rejects sound files that are past its limits, and those must not be replaced unasked.
+    """
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
+    if not data.startswith(_PNG_START):
+        return _PNG_START.startswith(data[:8].rstrip(b"\0"))
+    start = len(_PNG_START)
+    while True:  # A chunk is its length, its name, its content, and a checksum of those last two.
+        end = start + 8 + int.from_bytes(data[start : start + 4], "big")
+        if data[end : end + 4] != zlib.crc32(data[start + 4 : end]).to_bytes(4, "big"):
+            return True
+        if data[start + 4 : start + 8] == b"IEND":
+            return False
+        start = end + 4
 
 
-def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> Iterator[str]:
-    """A setting that the record lacks was added since, with a default that keeps the old behaviour."""
+def differences(
+    stored: Mapping[str, Any], wanted: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+) -> Iterator[str]:
+    """How a record differs from what is wanted now, in words.
+
+    An option that the record lacks was added since, and is read as its value in `defaults`, or else as None. So a new
+    option's default must give the pictures from before it existed.
+    """
+    defaults = defaults or {}
     for name, value in wanted.items():
-        old = stored.get(name, value)
+        if name == ("model" if "model_fingerprint" in stored else "model_fingerprint"):
+            continue  # A model is known by its content, but in version 1 only by its path.
+        old = stored.get(name, defaults.get(name))
         if isinstance(old, dict) and isinstance(value, dict):
-            yield from differences(old, value)
+            yield from differences(old, value, defaults.get(name))
+        elif old != value and name == "model_fingerprint":
+            yield f"the weights or configs in {wanted['model']} are not the ones that it was made with"
         elif old != value:
             yield f"{name} was {_short(name, old)} and is now {_short(name, value)}"
+
+
+def why_outdated(path: Path, wanted: dict[str, Any], defaults: dict[str, Any], references: Sequence[str]) -> str:
+    """Why the picture at `path` is not the one that is wanted; empty if it is."""
+    record = read_record(path)
+    if record is None:
+        return "it has no record of how it was made"
+    reasons = list(differences(record, wanted, defaults))
+    if record["format_version"] == 1:
+        now, then = wanted.get("references"), record.get("references")
+        if now and now != then and then == fingerprints([open_picture(one, profiles=False) for one in references]):
+            reasons = [reason for reason in reasons if not reason.startswith("references ")]
+            reasons.append("it was made by a dar that ignored the colour profiles of its references")
+        if _was_unguided(record.get("settings") or {}, wanted["settings"]):
+            reasons.append("it was made by a dar that ran Qwen-Image-Edit without guidance")
+    return "; ".join(reasons)
+
+
+def _was_unguided(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    return "true_cfg_scale" in then and then.get("negative_prompt") is None and now.get("negative_prompt") == " "
 
 
 def _short(name: str, value: Any) -> str:

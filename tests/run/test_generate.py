@@ -1,12 +1,16 @@
+import errno
 import json
+import os
 import runpy
 import sys
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
 
+import dar
 from dar.cli.generate import _setting
 from dar.models.omnigen2.pipeline import OmniGen2Pipeline
 from dar.run.painter import Painter
@@ -52,7 +56,7 @@ def test_the_script_fills_the_layout_and_each_picture_can_be_made_again_from_its
     said = record(picture)
     assert said["prompt"] == "The red disc slides toward the blue square. Draw the frame that comes next."
     assert (said["format_version"], said["dtype"], said["dar"]["gamma"], said["calls_rebalanced"]) == (
-        1,
+        2,
         "float32",
         0.15,
         12,
@@ -165,9 +169,19 @@ def test_failed_cases_are_listed_and_the_rest_go_on(root, generate, capsys, monk
     assert generate("run", "--limit", 1) == 0 and len(made(root, "run")) == 6
 
 
-def test_an_interval_that_holds_no_step_is_not_passed_off_as_dar(root, generate, capsys):
-    assert generate("run", *STORY, "--interval", "0.4,0.41") == 1
-    assert "acted in no attention call" in capsys.readouterr().err and not made(root, "run")
+@pytest.mark.parametrize(("fault", "message"), [("interval", "acted in no attention call"), ("disk", "No space left")])
+def test_a_fault_that_every_case_would_meet_stops_at_the_first(root, generate, capsys, monkeypatch, fault, message):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    calls, stock = [], OmniGen2Pipeline.__call__
+    monkeypatch.setattr(OmniGen2Pipeline, "__call__", lambda *a, **k: calls.append(k) or stock(*a, **k))
+    if fault == "disk":
+        monkeypatch.setattr(os, "fsync", full)
+    assert generate("run", *(["--interval", "0.4,0.41"] if fault == "interval" else [])) == 1
+    errors = capsys.readouterr().err
+    assert len(calls) == 1 and not made(root, "run")
+    assert errors.count(message) == errors.count("stopped early") == 1 and "11 cases" in errors
 
 
 def test_global_yaml_decides_where_pictures_go(root, generate):
@@ -207,24 +221,49 @@ def test_one_picture_never_replaces_another_unasked(tmp_path, capsys):
     assert run_dar(*command, out, "--overwrite") == 0 and record(out)["prompt"] == "x"
 
 
-def test_a_version_1_record_resumes_and_a_newer_one_is_refused(root, generate, capsys):
-    from PIL.PngImagePlugin import PngInfo
+def test_a_repeated_flag_warns_once_and_its_last_value_wins(tmp_path, capsys):
+    out = tmp_path / "out.png"
+    command = ["generate", "--model", "other", "--model", CHECKPOINT, *SMALL, "--no-dar", "--out", out]
+    assert run_dar(*command, "--prompt", "A", "--prompt=B", "--prompt", "C", "--set", "width=48") == 0
+    errors = capsys.readouterr().err
+    assert errors.count("--prompt given") == errors.count("--set width given") == 1 and "--model" not in errors
+    assert (record(out)["prompt"], record(out)["settings"]["width"]) == ("C", 48)
+    assert run_dar("report", "a", "--root", tmp_path / "x", "--root", tmp_path / "y") == 2
+    assert "--root given more than once" in capsys.readouterr().err
 
-    generate("run", *STORY, "--limit", 1)
-    path = root / "outputs/generations/run/story_infer/case_0001.png"
-    said = record(path)
-    assert sorted(said) == [
-        *("calls_rebalanced", "dar", "device", "dtype", "format_version", "model", "prompt", "quantize", "references"),
-        *("run_seed", "runtime", "seed", "settings", "versions"),
-    ]
-    del said["settings"]["align_res"]  # As if it had been added later.
-    for version, status in ((1, 0), (2, 2)):
-        text = PngInfo()
-        text.add_itxt("dar", json.dumps(said | {"format_version": version}))
-        noise_picture(32, 32).save(path, pnginfo=text)
-        assert generate("run", *STORY, "--limit", 1) == status
-    output = capsys.readouterr()
-    assert "0 generated, 1 already there" in output.out and "newer dar" in output.err
+
+def test_a_dry_run_tries_two_steps_of_the_largest_case_and_writes_nothing(root, generate, capsys, monkeypatch):
+    noise_picture(80, 80).save(root / "data/story_infer/refs/case_0002_RA.png")
+    calls, stock = [], OmniGen2Pipeline.__call__
+    monkeypatch.setattr(OmniGen2Pipeline, "__call__", lambda *a, **k: calls.append(k) or stock(*a, **k))
+    before = sorted(root.rglob("*"))
+    assert generate("run", "--dry-run", "--set=num_inference_steps=5000", "--interval=0.4,0.41", "--trace") == 0
+    said = dict(line.split(": ", 1) for line in capsys.readouterr().out.splitlines())
+    assert [call["num_inference_steps"] for call in calls] == [2] and sorted(root.rglob("*")) == before
+    assert (said["Cases to do"], said["Tried"]) == ("12 (0 already there)", "two steps of story_infer/case_0002")
+    assert (said["Device"], said["Dtype"], said["DAR backend"]) == ("cpu", "float32", "torch")
+    assert "flash" in said["Attention kernel"] and float(said["Estimated disk"].split()[0]) > 0
+    a_picture = float(said["Estimated time"].split("(")[1].split()[0])
+    assert a_picture >= 4998 * (float(said["Seconds a step"]) - 0.0005)
+
+    one = ["--prompt", "x", "--out", root / "new" / "one.png", "--no-dar", "--dry-run"]
+    assert run_dar("generate", "--model", CHECKPOINT, *SMALL, *one) == 0
+    assert "DAR backend: off" in capsys.readouterr().out and sorted(root.rglob("*")) == before
+    assert generate("demo", "--dry-run") == 2  # As the real run would be.
+
+
+def test_a_run_ends_with_its_time_and_memory(generate, capsys):
+    assert generate("run", *STORY) == 0
+    said = dict(line.split(": ") for line in capsys.readouterr().out.splitlines()[-3:])
+    assert list(said) == ["Load time", "Seconds a picture", "Peak memory"]
+    resident = psutil.Process().memory_info().rss / 1e9
+    assert 0.9 * resident < float(said["Peak memory"].removesuffix(" GB host")) < 100 * resident
+
+
+def test_version_names_the_libraries_and_the_gpu(capsys):
+    assert run_dar("--version") == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith(f"dar {dar.__version__}\n") and "\ntorch 2." in printed and "\nGPU: " in printed
 
 
 @pytest.mark.parametrize(
