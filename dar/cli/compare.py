@@ -7,7 +7,7 @@ import typer
 
 from dar.cli.options import Root
 from dar.cli.printing import print_table, warn
-from dar.errors import InputError
+from dar.errors import InputError, printable
 
 
 class TableFormat(str, Enum):
@@ -28,6 +28,7 @@ def compare(
     from dar.micon.comparison import compare_runs
     from dar.micon.project import Project
     from dar.micon.run_folders import load_run
+    from dar.micon.text import for_markdown
 
     project = Project.open(root)
     runs = [load_run(project, name) for name in (first, second)]
@@ -38,9 +39,13 @@ def compare(
     if table_format is TableFormat.table:
         print_table(list(zip(*tables.rows(comparison), strict=True)))  # On its side, it fits 80 columns.
         print(*comparison.conclusions())
-        print("Read from:", *(folder for run in runs for folder in run.folders), sep="\n  ")
+        print("Read from:", *(printable(str(folder)) for run in runs for folder in run.folders), sep="\n  ")
     else:
         render = {"markdown": tables.as_markdown, "latex": tables.as_latex, "csv": tables.as_csv}[table_format.value]
         print(render(comparison), end="")
+        # A table that is pasted elsewhere takes its caveat along. CSV has no place for one.
+        for confound in map(printable, comparison.confounds.values()):
+            if table_format is not TableFormat.csv:
+                print(f"% {confound}" if table_format is TableFormat.latex else f"\n{for_markdown(confound)}")
     for warning in comparison.warnings:
         warn(warning)

@@ -7,6 +7,7 @@ import typer
 
 from dar.cli.options import AllowOutsideRefs, Root
 from dar.cli.printing import progress_bar
+from dar.errors import printable
 
 
 def report(
@@ -23,4 +24,4 @@ def report(
 
     with progress_bar("report") as progress:
         write_report(Project.open(root), names, out, allow_outside_refs=allow_outside_refs, progress=progress)
-    print(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB).")
+    print(f"Wrote {printable(str(out))} ({out.stat().st_size / 1e6:.1f} MB).")

@@ -1,5 +1,6 @@
 """The benchmark's cases: one YAML file each, under `<data root>/<task>/cases/`."""
 
+import difflib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 
 import pydantic
 
-from dar.errors import InputError
+from dar.errors import InputError, by_cause, printable
 from dar.micon.documents import Document, read_yaml
 from dar.micon.project import Project, local_path, visible_entries
 
@@ -22,6 +23,17 @@ TASKS = (
     STORY,
 )
 
+# On the official case card, and read by nothing.
+_UNUSED_KEYS = {
+    "anchors",
+    "constraints_soft",
+    "expectation_list",
+    "generator_output",
+    "notes",
+    "participating_dimensions",
+    "task_type",
+}
+
 CaseKey = tuple[str, str]  # (task, id): an id is unique only within its task.
 
 
@@ -30,11 +42,12 @@ class Case:
     task: str
     id: str
     file: Path
-    prompt: str  # As written, with any final newline.
+    prompt: str  # As written, with any final newline. A case without one can be judged, but not generated.
     references: dict[str, Path]  # In the order written, which is the order they are shown in.
     references_as_written: dict[str, str]
     goal: str
     hard_constraints: tuple[str, ...]
+    unknown_keys: tuple[str, ...] = ()
 
     @property
     def key(self) -> CaseKey:
@@ -42,10 +55,10 @@ class Case:
 
 
 def _sentence(value: Any) -> Any:
-    """YAML reads an unquoted sentence with a colon in it as a map."""
+    """YAML reads an unquoted sentence with a colon in it as a map. A list is quoted as the official tools do."""
     if isinstance(value, dict):
         return ", ".join(f"{key}: {text or ''}".strip() for key, text in value.items())
-    return value
+    return str(value) if isinstance(value, list) else value
 
 
 def _listed(value: Any) -> Any:
@@ -58,9 +71,11 @@ Sentences = Annotated[list[str], pydantic.BeforeValidator(_listed)]
 
 
 class _CaseFile(Document):
+    model_config = pydantic.ConfigDict(extra="allow")
+
     case_id: str | None = None
     refs: dict[str, str] = pydantic.Field(min_length=1)
-    generation_prompt: str
+    generation_prompt: str = ""
     goal: Annotated[str, pydantic.BeforeValidator(_sentence)] = ""
     constraints_hard: Sentences = pydantic.Field(default_factory=list)
 
@@ -96,18 +111,39 @@ def read_cases(
                     problems.append(str(error))
     if not cases and not problems:
         place = project.data_root / (selected[0] if len(selected) == 1 else "<task>") / "cases"
-        raise InputError(
-            f"No cases in {place}. Give --root the folder that holds data/, and put the MICON-Bench data set there."
-        )
+        advice = "Give --root the folder that holds data/, and put the MICON-Bench data set there."
+        raise InputError(" ".join([f"No cases in {place}.", advice, *ignored_input(project, [])]))
     return list(cases.values()), problems
 
 
+def ignored_input(project: Project, cases: Sequence[Case]) -> list[str]:
+    """One warning for each kind of thing in the data root that looks like input and has no effect."""
+    folders, files, keys = [], [], []
+    for folder in filter(Path.is_dir, visible_entries(project.data_root)):
+        in_cases = visible_entries(folder / "cases")
+        if folder.name.lower() in TASKS:
+            files += [path for path in visible_entries(folder) if path.suffix.lower() in (".yaml", ".yml")]
+            files += [path for path in in_cases if path.is_dir() or path.suffix.lower() in (".json", ".txt")]
+        elif in_cases or not any(path.is_relative_to(folder) for case in cases for path in case.references.values()):
+            folders.append(folder)
+    for case in cases:
+        for key in case.unknown_keys:
+            meant = difflib.get_close_matches(key, [*_CaseFile.model_fields, *_UNUSED_KEYS], 1)
+            hint = f" Did you mean `{meant[0]}`?" if meant else ""
+            keys.append((str(case.file), f"the unknown key `{key}` is ignored.{hint}"))
+    return [
+        *by_cause([(str(path), f"ignored, since the tasks are {', '.join(TASKS)}.") for path in folders], "folder"),
+        *by_cause([(str(path), "ignored, since a case is <task>/cases/<id>.yaml.") for path in files], "file"),
+        *by_cause(keys),
+    ]
+
+
 def _read_case(project: Project, task: str, file: Path, allow_outside_refs: bool) -> Case:
+    if printable(file.name) != file.name:
+        raise InputError(f"{file}: the name is not plain UTF-8 text, so it cannot be the case's id. Rename the file.")
     fields = read_yaml(file, _CaseFile)
     if fields.case_id is not None and fields.case_id.strip() != file.stem:
         raise InputError(f"{file}: `case_id` is {fields.case_id!r} but the file is named {file.stem!r}. Change one.")
-    if not fields.generation_prompt.strip():
-        raise InputError(f"{file}: `generation_prompt` is empty.")
     references = {}
     for name, written in fields.refs.items():
         try:
@@ -123,6 +159,7 @@ def _read_case(project: Project, task: str, file: Path, allow_outside_refs: bool
         references_as_written=fields.refs,
         goal=fields.goal,
         hard_constraints=tuple(fields.constraints_hard),
+        unknown_keys=tuple(key for key in fields.model_extra or () if key not in _UNUSED_KEYS),
     )
 
 

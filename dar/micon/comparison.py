@@ -7,6 +7,7 @@ import numpy as np
 
 from dar.errors import InputError
 from dar.micon.cases import TASKS, CaseKey
+from dar.micon.confounds import confounds
 from dar.micon.project import Project
 from dar.micon.results import CaseResult, Totals, judges_of, prompts_of
 from dar.micon.rubric import RUBRICS
@@ -52,6 +53,7 @@ class Comparison:
     labels: list[str]
     columns: list[Column]  # The six tasks, then the average.
     warnings: list[str]
+    confounds: dict[str, str]  # By a later run's label: what differs from the first besides DAR's options.
 
     def conclusions(self) -> list[str]:
         average, sentences = self.columns[-1], []
@@ -62,6 +64,8 @@ class Comparison:
                 reading = "The 95 % interval excludes 0, so the difference is more than noise from the choice of cases."
             else:
                 reading = "The 95 % interval includes 0, so the difference may be noise."
+            if label in self.confounds:
+                reading += " It cannot be put down to DAR, since the runs differ in more than its options."
             sentences.append(
                 f"{label} scores {difference.mean:+.2f} against {self.labels[0]} "
                 f"over {counted(average.cases, 'case')}. {reading}"
@@ -86,7 +90,9 @@ def compare_runs(project: Project, runs: Sequence[Run]) -> Comparison:
     warnings = [warning for run in runs for warning in _left_out(run, len(shared)) + _outdated(project, run)]
     for run, results in zip(runs[1:], paired[1:], strict=True):
         warnings += _unlike(runs[0].label, paired[0], run.label, results)
-    return Comparison([run.label for run in runs], [*columns, column("average", "Average", shared)], warnings)
+    found = confounds(project, runs, paired[0])
+    columns.append(column("average", "Average", shared))
+    return Comparison([run.label for run in runs], columns, [*found.values(), *warnings], found)
 
 
 def paired_difference(first: Sequence[float], second: Sequence[float]) -> Difference:

@@ -2,17 +2,22 @@
 
 import difflib
 import json
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pydantic
 import yaml
 
-from dar.errors import InputError, UnsupportedError
+from dar.errors import InputError, UnsupportedError, printable
 from dar.files import MEGABYTE, read_text
 
 _MAX_DEPTH = 50
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def tidy_key(key: object) -> str:
+    return "_".join(str(key).lower().replace("-", " ").split())
 
 
 class Document(pydantic.BaseModel):
@@ -25,9 +30,17 @@ class Document(pydantic.BaseModel):
     def _tidy_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        tidy = {"_".join(str(key).lower().replace("-", " ").split()): value for key, value in data.items()}
+        tidy = {tidy_key(key): value for key, value in data.items()}
         cls._check_keys(list(tidy))
         return {key: value for key, value in tidy.items() if value is not None}
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _whole_characters(cls, value: Any) -> Any:
+        """JSON and YAML can spell half of a character, which no tokenizer or request can hold."""
+        if half := re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False, default=str)):
+            raise ValueError(f"holds half of a character ({printable(half[0])}). Remove it, or type the whole one")
+        return value
 
     @classmethod
     def _check_keys(cls, keys: list[str]) -> None:
@@ -52,7 +65,11 @@ def read_yaml(path: Path, model: type[Model]) -> Model:
     text = read_text(path)
     try:
         _check_expanded_size(text, path)
-        data = yaml.load(text, _TextLoader)
+        loader = _TextLoader(text)
+        root = loader.get_single_node()
+        if isinstance(root, yaml.MappingNode):
+            _refuse_repeated_keys([pair for pair in root.value if tidy_key(pair[0].value) in model.model_fields])
+        data = root and loader.construct_document(root)
     except (yaml.YAMLError, ValueError) as error:
         if isinstance(error, InputError):
             raise
@@ -98,6 +115,7 @@ def _yaml_problem(error: Exception, text: str) -> str:
         ("```" in nearby, " Remove the Markdown fence."),
         ("\t" in nearby, " Indent with spaces, not tabs."),
         ("\xa0" in nearby, " Replace the no-break space on or above that line with a plain one."),
+        ("Unicode" in problem, " Type the character itself in place of its \\u escape."),
         ("escape" in problem or "hex" in problem, " Put a Windows path in single quotes."),
         ("mapping values" in problem, " Put text that holds a colon in quotes."),
     ]
@@ -107,20 +125,22 @@ def _yaml_problem(error: Exception, text: str) -> str:
 class _TextLoader(_SafeLoader):
     """Leaves scalars as written, for YAML would read the id 0010 as 8 and the word `no` as false."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
 
 _TextLoader.yaml_implicit_resolvers = {
     first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
     for first, resolvers in _SafeLoader.yaml_implicit_resolvers.items()
 }
+
+
+def _refuse_repeated_keys(pairs: list[tuple[yaml.Node, yaml.Node]]) -> None:
+    """YAML keeps the last value, so a reference or a setting would be lost without a word."""
+    seen: dict[str, yaml.Node] = {}
+    for key, value in pairs:
+        if isinstance(key, yaml.ScalarNode) and seen.setdefault(key.value, value).value != value.value:
+            raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
+        for inner in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+            if isinstance(inner, yaml.MappingNode):
+                _refuse_repeated_keys(inner.value)
 
 
 def _check_expanded_size(text: str, path: Path) -> None:

@@ -12,7 +12,7 @@ _SUFFIXES = (".png", ".jpg", ".jpeg", ".PNG", ".JPG", ".JPEG")
 _MAX_NAME_BYTES = 200  # The name is also the start of file names, which may have 255.
 
 
-class _Keyed(Protocol):
+class Keyed(Protocol):
     """A case, or a result of one."""
 
     @property
@@ -76,11 +76,11 @@ class Project:
     def generation_folder(self, name: str) -> Path:
         return self.generations_root / _checked(name)
 
-    def generation_path(self, name: str, case: _Keyed) -> Path:
+    def generation_path(self, name: str, case: Keyed) -> Path:
         """Where to write the picture of `case`."""
         return self.generation_folder(name) / case.task / f"{case.id}.png"
 
-    def find_generation(self, name: str, case: _Keyed) -> Path | None:
+    def find_generation(self, name: str, case: Keyed) -> Path | None:
         png = self.generation_path(name, case)
         return next((path for suffix in _SUFFIXES if os.path.lexists(path := png.with_suffix(suffix))), None)
 

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import shutil
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from PIL import Image
 from dar.micon.cases import TASKS
 from dar.micon.comparison import paired_difference
 from dar.micon.results import CaseResult
+from dar.run.records import save_picture
 from tests.micon.bench import OBJECT, STORY, edit, scored
 
 
@@ -114,3 +116,56 @@ def test_runs_that_are_unjudged_or_share_nothing_are_errors(bench):
         finished = bench.dar("compare", "off", other)
         assert finished.status == 2
         assert cause in finished.err
+
+
+RECORD = {
+    "model": "/weights",
+    "model_fingerprint": "aa",
+    "dtype": "float32",
+    "run_seed": 0,
+    "seed": 11,
+    "dar": None,
+    "settings": {"num_inference_steps": 50},
+    "prompt": "A cat.",
+    "device": "cpu",
+}
+
+
+def record_runs(bench, changes):
+    for name, record in (("off", RECORD), ("on", RECORD | {"dar": {"gamma": 0.15}} | changes)):
+        bench.store(name, [scored(OBJECT, 1), scored(OBJECT, 2)])
+        for number in (1, 2):
+            kept = {key: value for key, value in record.items() if value != "absent"}
+            save_picture(bench.generations / name / OBJECT / f"case_000{number}.png", Image.new("RGB", (8, 8)), kept)
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"model": "/moved", "device": "cuda"}, None),
+        ({"model_fingerprint": "absent", "settings": {"num_inference_steps": 50, "added_since": 0.05}}, None),
+        ({"run_seed": 1, "seed": 12}, "seed (0 and 1)"),
+        ({"settings": {"num_inference_steps": 20}}, "num_inference_steps (50 and 20)"),
+        ({"settings": {"num_inference_steps": 50, "think": True}}, "think (None and True)"),
+        ({"model_fingerprint": "bb"}, "the weights in /weights"),
+        ({"model_fingerprint": "absent", "model": "/other"}, "model ('/weights' and '/other')"),
+        ({"dtype": "bfloat16", "prompt": "A dog."}, "dtype ('float32' and 'bfloat16'); the prompt"),
+    ],
+)
+def test_it_says_what_differs_besides_dars_options(bench, changes, said):
+    record_runs(bench, changes)
+    finished = bench.dar("compare", "off", "on")
+    warnings = [line for line in finished.err.splitlines() if "DAR's options" in line]
+    assert warnings == [f"Warning: off and on differ in more than DAR's options: {said}."] * bool(said)
+    assert ("cannot be put down to DAR" in finished.out) == bool(said)
+
+
+def test_every_format_and_the_report_say_so(bench, tmp_path):
+    record_runs(bench, {"run_seed": 1})
+    for table_format in ("markdown", "latex", "csv"):
+        finished = bench.dar("compare", "off", "on", "--format", table_format)
+        assert "seed (0 and 1)" in finished.err and ("seed (0 and 1)" in finished.out) == (table_format != "csv")
+    for _ in ("judged", "not judged"):
+        bench.dar("report", "off", "on", "--out", tmp_path / "report.html")
+        assert (tmp_path / "report.html").read_text("utf-8").count("seed (0 and 1)") == 1
+        shutil.rmtree(bench.project.results_root, ignore_errors=True)

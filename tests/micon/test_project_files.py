@@ -3,16 +3,17 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 from dar.errors import InputError
-from dar.micon.cases import TASKS, read_cases
+from dar.micon.cases import TASKS, ignored_input, read_cases
 from dar.micon.judges import JudgeConfig
 from dar.micon.project import Project
 from dar.micon.prompts import Prompts
-from dar.micon.stories import read_stories
+from dar.micon.stories import read_stories, story_problems
 from tests.micon.bench import OBJECT, STORY, edit
 
 FIRST_REFERENCE = f"data/{OBJECT}/refs/case_0001_RA.png"
@@ -142,7 +143,8 @@ def test_a_path_out_of_the_data_root_needs_permission(bench):
         ("goal: Every", "goal: Aim: every", "in quotes"),
         (FIRST_REFERENCE, '"data\\object_composition"', "single quotes"),
         (FIRST_REFERENCE, "", "`refs.RA`"),
-        ("generation_prompt:", "generation_prompt: ' '\nold:", "`generation_prompt` is empty"),
+        ("generation_prompt:", 'generation_prompt: "a \\ud83d"\nold:', "character"),
+        ("goal: Every", "goal: One\ngoal: Every", "`goal` is given twice"),
         ("goal: Every", "goal: !!python/object/apply:os.getcwd []\nold: Every", "not valid YAML"),
         pytest.param("goal:", f"# {'x' * 1_000_000}\ngoal:", "limit of 1 MB", id="large"),
         pytest.param("goal:", f"deep: {'[' * 60}\ngoal:", "nested deeper", id="deep"),
@@ -222,3 +224,40 @@ def test_a_broken_config_is_named_with_its_cause(bench, file, old, new, cause):
 def test_a_run_name_is_one_folder_name(bench, name):
     with pytest.raises(InputError, match="cannot name a run"):
         bench.project.generation_folder(name)
+
+
+def test_cases_that_the_official_tools_accept_are_read_as_they_do(bench):
+    edit(bench.case_file, "generation_prompt:", "notes: a\nnotes: {b: 1, b: 2}\ncase_id: case_0001\nanchors:")
+    edit(bench.case_file, "goal: Every", "goal: [one, two]\nnotes: Every")
+    cases, problems = read_cases(bench.project)
+    assert (cases[0].goal, cases[0].prompt, problems) == ("['one', 'two']", "", [])
+    assert ignored_input(bench.project, cases) == []
+
+
+def test_only_the_story_entries_in_use_must_be_whole(bench):
+    template = json.loads(bench.story_file.read_text())
+    template["cases"] += [{"case_id": "unused"}, {"case_id": "unused", "positive_candidates": 3}, {}]
+    bench.story_file.write_text(json.dumps(template))
+    _, cases, _, stories, _ = everything_read(bench)
+    assert list(stories) == ["case_0001", "case_0002"] and story_problems(bench.project, cases) == {}
+    template["cases"][1]["positive_candidates"] = ["Half of an emoji: \ud83d"]
+    bench.story_file.write_text(json.dumps(template))
+    ((key, problem),) = story_problems(bench.project, cases).items()
+    assert key == (STORY, "case_0002") and r"`positive_candidates`: holds half of a character (\ud83d)" in problem
+
+
+def test_input_that_has_no_effect_gets_one_warning_for_each_kind(bench):
+    assert ignored_input(bench.project, read_cases(bench.project)[0]) == []
+    shutil.copytree(bench.root / f"data/{OBJECT}", bench.root / "data/my_task")
+    shutil.copy(bench.case_file, bench.root / f"data/{OBJECT}")
+    for file in bench.case_file.parent.iterdir():
+        edit(file, "constraints_hard:", "constraint_hard:")
+    folder, file, key = ignored_input(bench.project, read_cases(bench.project)[0])
+    assert "my_task: ignored" in folder and "case_0001.yaml: ignored" in file
+    assert key.startswith("2 cases") and key.endswith("`constraint_hard` is ignored. Did you mean `constraints_hard`?")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_latin_1_file_name_is_named(bench):
+    bench.case_file.rename(bench.case_file.with_name(os.fsdecode(b"caf\xe9.yaml")))
+    assert r"caf\xe9.yaml: the name is not plain UTF-8" in only_problem(bench)

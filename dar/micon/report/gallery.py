@@ -11,8 +11,8 @@ from urllib.parse import quote
 
 from PIL import Image
 
-from dar.errors import DARError
-from dar.images import open_picture
+from dar.errors import DARError, printable
+from dar.images import open_thumbnail
 from dar.micon.cases import Case, CaseKey
 from dar.micon.comparison import picture_changed
 from dar.micon.project import Project
@@ -83,11 +83,9 @@ class Gallery:
 
     def _thumbnail(self, path: Path, side: int) -> tuple[Image.Image | None, Json]:
         try:
-            image = open_picture(path)
+            image, shrunk = open_thumbnail(path, side)
         except DARError as error:
-            return None, {"error": str(error).replace(str(path), path.name)}
-        shrunk = max(image.size) > side
-        image.thumbnail((side, side), reducing_gap=1.5)
+            return None, {"error": str(error).replace(printable(str(path)), printable(path.name))}
         return image, _embedded(image) | (self._link(path) if shrunk else {})
 
     def _link(self, path: Path) -> Json:

@@ -6,10 +6,11 @@ from pathlib import Path
 import jinja2
 
 import dar
-from dar.errors import InputError
+from dar.errors import InputError, by_cause, printable
 from dar.files import write_atomically
-from dar.micon.cases import CaseKey, read_cases
+from dar.micon.cases import CaseKey, ignored_input, read_cases
 from dar.micon.comparison import compare_runs
+from dar.micon.confounds import confounds
 from dar.micon.project import Project
 from dar.micon.report.chart import COLOURS, draw_chart
 from dar.micon.report.gallery import Gallery
@@ -36,7 +37,8 @@ def write_report(
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise InputError(f"{out}: the report is a web page. Give --out a file name that ends in .html.")
     runs = [_existing_run(project, name) for name in dict.fromkeys(names)]
-    cases, warnings = read_cases(project, allow_outside_refs=allow_outside_refs)
+    cases, problems = read_cases(project, allow_outside_refs=allow_outside_refs)
+    warnings = by_cause(problems) + ignored_input(project, cases)
     gallery = Gallery(project, runs, cases, checks or {}, out.absolute().parent)
     judged = [index for index, run in enumerate(runs) if run.scored()]
     if not gallery.cases and not judged:
@@ -48,6 +50,8 @@ def write_report(
             warnings += comparison.warnings
         except InputError as error:
             warnings.append(str(error))
+    if not comparison or len(judged) < len(runs):
+        warnings += confounds(project, runs, gallery.cases).values()
     colours = [COLOURS[index % len(COLOURS)] for index in range(len(runs))]
     judged_colours = [colours[index] for index in judged]
 
@@ -58,7 +62,7 @@ def write_report(
     parts = templates.get_template("page.html").generate(
         version=dar.__version__,
         note=note,
-        warnings=warnings,
+        warnings=list(dict.fromkeys(map(printable, warnings))),
         runs=[_describe(run, colour) for run, colour in zip(runs, colours, strict=True)],
         comparison=comparison,
         judged_colours=judged_colours,
