@@ -3,6 +3,7 @@
 import io
 import platform
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
@@ -17,7 +18,7 @@ from dar.cli.evaluate import evaluate
 from dar.cli.generate import generate
 from dar.cli.options import Command
 from dar.cli.report import report
-from dar.errors import DARError
+from dar.errors import DARError, printable
 
 app = typer.Typer(
     help="Dynamic Attention Rebalancing: generate with it, and measure it on MICON-Bench.",
@@ -68,6 +69,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # Windows gives redirected output a legacy code page, which lacks most characters that a name or a reply may hold.
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")
+    # A line of source code helps nobody at a terminal.
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
     try:
         app(args=arguments, prog_name="dar")
     except DARError as error:

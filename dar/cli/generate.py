@@ -110,10 +110,14 @@ def _one_picture(
 
 
 def _project(recipe: Recipe, root: Path | None, name: str, dry_run: bool, **choice: Any) -> bool:
+    from dar.micon.cases import ignored_input, read_cases
     from dar.micon.project import Project
 
     project = Project.open(root)
     project.generation_folder(name)  # A bad name fails before the seconds that importing torch takes.
+    if is_first_process():
+        for message in ignored_input(project, read_cases(project, choice["tasks"], allow_outside_refs=True)[0]):
+            warn(message)
 
     from dar.run.benchmark import generate_project
     from dar.run.painter import Painter

@@ -232,6 +232,15 @@ def test_a_repeated_flag_warns_once_and_its_last_value_wins(tmp_path, capsys):
     assert "--root given more than once" in capsys.readouterr().err
 
 
+def test_ignored_input_warns_once_and_a_case_without_a_prompt_is_a_problem(root, generate, capsys):
+    (root / "data/my_task/cases").mkdir(parents=True)
+    case = root / "data/story_infer/cases/case_0001.yaml"
+    case.write_text(case.read_text().replace("generation_prompt:", "generation_promt:"))
+    assert generate("run", *STORY) == 2
+    errors = capsys.readouterr().err
+    assert errors.count("my_task") == errors.count("generation_promt") == 1 and "is missing or empty" in errors
+
+
 def test_a_dry_run_tries_two_steps_of_the_largest_case_and_writes_nothing(root, generate, capsys, monkeypatch):
     noise_picture(80, 80).save(root / "data/story_infer/refs/case_0002_RA.png")
     calls, stock = [], OmniGen2Pipeline.__call__
