@@ -1,5 +1,14 @@
 PYTHON ?= python3
+.DEFAULT_GOAL := demo
 BIN := .venv/bin
+
+# VENV=0 runs `make gpu` in $(PYTHON) as it is, and installs nothing: for a machine with no network.
+ifeq ($(VENV),0)
+GPU_PYTHON := PYTHONPATH="$(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))" $(PYTHON)
+else
+GPU_PYTHON := $(BIN)/python
+gpu: .venv/.installed-dev
+endif
 
 .PHONY: demo test lint gpu wheel-check
 
@@ -14,12 +23,12 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Every GPU test, then the headline benchmarks.
-gpu: .venv/.installed-dev
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no CUDA device.')"
-	$(BIN)/pytest -q -m gpu
-	$(BIN)/python -m benchmarks.kernel
-	$(BIN)/python -m benchmarks.model step --compile --rounds 5
+# Every GPU test, the headline benchmarks, and both scripts at the real model size.
+gpu:
+	$(GPU_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no CUDA device.')"
+	$(GPU_PYTHON) -m pytest -q -m gpu -n auto --maxprocesses 8 --dist worksteal
+	$(GPU_PYTHON) -m benchmarks.kernel
+	$(GPU_PYTHON) -m benchmarks.rehearsal
 
 wheel-check: .venv/.installed-dev
 	bash .ci/check-wheel

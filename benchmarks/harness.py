@@ -20,6 +20,8 @@ from dar.linear import Linear
 
 Row = dict[str, Any]
 
+_LEAD_CYCLES = 50_000_000  # About 25 ms.
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -33,18 +35,23 @@ class Variant:
     setting: Callable[[], AbstractContextManager[Any]] = nullcontext  # Entered outside the timed part.
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, timed: bool = True) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     gpu = torch.cuda.is_available()
     dtypes = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")}
     arguments.add_argument("--device", type=torch.device, default="cuda" if gpu else "cpu")
-    arguments.add_argument("--dtype", type=dtypes.__getitem__, default="bfloat16" if gpu else "float32")
     arguments.add_argument("--only", choices=["omnigen2", "bagel"], help="one model; default: both")
     arguments.add_argument("--size", type=int, help="pixels on a side of the target and of each reference")
-    arguments.add_argument("--references", type=int, default=2)
-    arguments.add_argument("--rounds", type=int, help="timed runs of each variant")
     arguments.add_argument("--out", type=Path, default=Path("benchmark-results"), help="folder for JSON and plots")
+    if timed:
+        arguments.add_argument("--dtype", type=dtypes.__getitem__, default="bfloat16" if gpu else "float32")
+        arguments.add_argument("--references", type=int, default=2)
+        arguments.add_argument("--rounds", type=int, help="timed runs of each variant")
     return arguments
+
+
+def models(options: argparse.Namespace) -> list[str]:
+    return [options.only] if options.only else ["omnigen2", "bagel"]
 
 
 def seconds(run: Callable[[], Any], device: torch.device, repeats: int = 1) -> float:
@@ -57,8 +64,26 @@ def seconds(run: Callable[[], Any], device: torch.device, repeats: int = 1) -> f
     return (time.perf_counter() - start) / repeats
 
 
+def queued_seconds(run: Callable[[], Any], device: torch.device, repeats: int = 20) -> float:
+    """For calls that take a GPU less time than Python takes to launch them.
+
+    In a model the host runs ahead of the GPU, so only the GPU's time counts. Here a busy wait gives it that lead.
+    """
+    if device.type != "cuda":
+        return seconds(run, device)
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with torch.cuda.device(device):
+        torch.cuda._sleep(_LEAD_CYCLES)
+        start.record()
+        for _ in range(repeats):
+            run()
+        stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop) / 1e3 / repeats
+
+
 def interleaved(
-    variants: dict[str, Variant], device: torch.device, rounds: int, repeats: int = 1
+    variants: dict[str, Variant], device: torch.device, rounds: int, timer: Callable[..., float] = seconds
 ) -> dict[str, list[float]]:
     """Each round times every variant, in an order that turns, so that drift falls on all alike. Warm up first."""
     names = list(variants)
@@ -66,7 +91,7 @@ def interleaved(
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             with variants[name].setting():
-                times[name].append(seconds(variants[name].run, device, repeats))
+                times[name].append(timer(variants[name].run, device))
     return times
 
 

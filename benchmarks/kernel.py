@@ -69,7 +69,7 @@ def measure(model: str, options: argparse.Namespace, ceiling: float) -> list[Row
     runs = {"attention": partial(F.scaled_dot_product_attention, *heads_first, enable_gqa=True)} | rules
     memory = {name: harness.peak_megabytes(run, device) for name, run in runs.items()}
     variants = {name: Variant(run) for name, run in runs.items()}
-    times = harness.interleaved(variants, device, options.rounds or 15, repeats=20 if gpu else 1)
+    times = harness.interleaved(variants, device, options.rounds or 15, harness.queued_seconds)
 
     per_pair = 2 * query_shape[1] * query_shape[2]
     flops = dict.fromkeys(rules, per_pair * min(64, layout.target.tokens) * reference_keys)
@@ -89,8 +89,7 @@ def measure(model: str, options: argparse.Namespace, ceiling: float) -> list[Row
 def main(arguments: list[str] | None = None) -> None:
     options = harness.parser(__doc__).parse_args(arguments)
     ceiling = harness.ceiling(options.device, options.dtype)
-    models = [options.only] if options.only else ["omnigen2", "bagel"]
-    rows = [row for model in models for row in measure(model, options, ceiling)]
+    rows = [row for model in harness.models(options) for row in measure(model, options, ceiling)]
     harness.report("kernel", rows, options, ceiling_tflops=ceiling / 1e12)
 
 

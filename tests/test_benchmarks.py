@@ -1,12 +1,15 @@
 """That the benchmarks run and count correctly. No timing is asserted."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from benchmarks import bagel_workloads, harness, kernel, model, omnigen2_workloads
+from benchmarks import bagel_workloads, checkpoints, harness, kernel, model, omnigen2_workloads, rehearsal
 from benchmarks.counting import count
+from tests.support import DATA, pixels, run_dar
 
 
 @pytest.fixture
@@ -52,3 +55,23 @@ def test_counts_of_a_known_computation():
     counts = count(lambda: (first @ second).t().sum().item())
     assert (counts.flops, counts.syncs, counts.peak) == (2 * 10 * 20 * 30, 1, 4 * 301)
     assert counts.traffic == 4 * (200 + 600 + 300 + 300 + 1)
+
+
+def test_random_weights_are_a_file_that_safetensors_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_POOL", 1000)
+    checkpoints.write_random(tmp_path / "w", {"norm.weight": [7], "conv.weight": [50, 16, 2, 2]}, torch.bfloat16)
+    weights = load_file(tmp_path / "w")
+    assert weights["norm.weight"].tolist() == [1] * 7
+    assert weights["conv.weight"].shape == (50, 16, 2, 2) and 0.12 < weights["conv.weight"].abs().max() <= 1 / 8
+
+
+def test_the_rehearsal_reads_what_the_script_prints(tmp_path, monkeypatch, capsys):
+    def in_this_process(command, **_):
+        status = run_dar("generate", *command[2:])
+        return SimpleNamespace(returncode=status, stdout=capsys.readouterr().out)
+
+    monkeypatch.setattr(rehearsal, "subprocess", SimpleNamespace(run=in_this_process, PIPE=None))
+    rehearsal.main([f"--model={DATA / 'omnigen2' / 'checkpoint'}", "--device=cpu", "--size=64", f"--out={tmp_path}"])
+    (row,) = json.loads((tmp_path / "rehearsal.json").read_text())["rows"]
+    assert (row["model"], row["steps"], row["DAR backend"]) == ("omnigen2", 2, "torch")
+    assert pixels(tmp_path / "rehearsal-omnigen2.png").shape == (64, 64, 3)

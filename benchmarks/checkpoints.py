@@ -1,0 +1,94 @@
+"""Checkpoints of the official size and layout, with random weights and the golden checkpoints' small tokenizers."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Shapes = dict[str, list[int]]
+
+_DATA = Path(__file__).parents[1] / "tests" / "data"
+_POOL = 2**24
+_QWEN_3B = {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36, "num_attention_heads": 16}
+_QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
+_SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+
+
+def write_omnigen2(folder: Path) -> None:
+    """29 GB of float32 shards. The text encoder's vision tower, which is never read, is left out."""
+    from diffusers import AutoencoderKL
+    from transformers import Qwen2Config, Qwen2Model
+
+    official = _copy_small_files("omnigen2", folder)
+    _update(folder / "transformer" / "config.json", official["config"] | {"axes_lens": [1024, 1664, 1664]})
+    _write_shards(folder / "transformer", "diffusion_pytorch_model", official["shapes"], 2)
+
+    language = _QWEN_3B | {"num_key_value_heads": 2, "vocab_size": 151936}
+    _update(folder / "mllm" / "config.json", language)
+    flux = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "norm_num_groups": 32}
+    with torch.device("meta"):
+        decoder = Qwen2Model(Qwen2Config(**language))
+        vae = AutoencoderKL.from_config(_update(folder / "vae" / "config.json", flux))
+    _write_shards(folder / "mllm", "model", _shapes(decoder, "model."), 4)
+    write_random(folder / "vae" / "diffusion_pytorch_model.safetensors", _shapes(vae), torch.float32)
+
+
+def write_bagel(folder: Path) -> None:
+    """29 GB, nearly all in one bfloat16 file."""
+    official = _copy_small_files("bagel", folder)
+    _update(folder / "llm_config.json", _QWEN_7B | {"num_key_value_heads": 4, "vocab_size": 152064})
+    _update(folder / "vit_config.json", _SIGLIP | {"image_size": 980})
+    write_random(folder / "ema.safetensors", official["ema.safetensors"], torch.bfloat16)
+    write_random(folder / "ae.safetensors", official["ae.safetensors"], torch.float32)
+
+
+def write_random(path: Path, shapes: Shapes, dtype: torch.dtype) -> None:
+    """A safetensors file, written by hand since the library would want all of its tensors in memory."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {
+            "dtype": "F32" if dtype == torch.float32 else "BF16",
+            "shape": shape,
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    # Drawing billions of numbers would take minutes, so each stretch comes from a random place in one pool.
+    generator = torch.Generator().manual_seed(0)
+    pool = torch.empty(2 * _POOL, dtype=dtype).uniform_(-1, 1, generator=generator)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, shape in shapes.items():
+            count, is_gain = math.prod(shape), len(shape) == 1 and name.endswith("weight")
+            for done in range(0, count, _POOL):
+                values = pool[int(torch.randint(_POOL, (), generator=generator)) :][: min(_POOL, count - done)]
+                values = torch.ones_like(values) if is_gain else values * math.prod(shape[1:] or shape) ** -0.5
+                file.write(values.view(torch.uint8).numpy())
+
+
+def _write_shards(folder: Path, stem: str, shapes: Shapes, count: int) -> None:
+    files = [f"{stem}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+    places = {name: files[index * count // len(shapes)] for index, name in enumerate(shapes)}
+    for file in files:
+        write_random(folder / file, {name: shapes[name] for name in shapes if places[name] == file}, torch.float32)
+    (folder / f"{stem}.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+
+
+def _copy_small_files(model: str, folder: Path) -> dict[str, Any]:
+    """Returns the official tensors' names and shapes."""
+    shutil.copytree(_DATA / model / "checkpoint", folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    return json.loads((_DATA / model / "full_size_shapes.json").read_text())
+
+
+def _update(path: Path, values: dict[str, Any]) -> dict[str, Any]:
+    config = json.loads(path.read_text()) | values
+    path.write_text(json.dumps(config, indent=2))
+    return config
+
+
+def _shapes(model: torch.nn.Module, prefix: str = "") -> Shapes:
+    return {name: list(tensor.shape) for name, tensor in model.state_dict(prefix=prefix).items()}
