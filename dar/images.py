@@ -96,7 +96,7 @@ def _opened(source: Picture) -> Iterator[Image.Image]:
     given = isinstance(source, Image.Image)
     name = str(getattr(source, "filename", "") or "A picture") if given else str(source)
     try:
-        with nullcontext(source) if isinstance(source, Image.Image) else _open_file(Path(source)) as image:
+        with nullcontext(source) if isinstance(source, Image.Image) else closing(_open_file(Path(source))) as image:
             check_size(*image.size, name)
             tags = getattr(image, "tag_v2", {})
             if tags.get(ExifTags.Base.NewSubfileType) == 1 and ExifTags.Base.SubIFDs in tags and max(image.size) < 1024:

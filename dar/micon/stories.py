@@ -25,7 +25,7 @@ def read_stories(project: Project, cases: list[Case]) -> dict[str, Story]:
     """The entries of the story cases among `cases`, by id. Without its entry a story has no score."""
     stories, problems = _read(project, cases)
     if problems:
-        raise InputError(" ".join(by_cause(problems.items())))
+        raise InputError(" ".join(f"No usable story entry for {line}" for line in by_cause(problems.items())))
     return stories
 
 
