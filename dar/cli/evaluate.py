@@ -9,7 +9,7 @@ import typer
 
 from dar.cli.options import AllowOutsideRefs, Root
 from dar.cli.printing import print_table, progress_bar, warn
-from dar.errors import InputError, bullets
+from dar.errors import InputError, bullets, by_cause
 
 if TYPE_CHECKING:
     from dar.micon.evaluation import Evaluation, Outcome
@@ -42,7 +42,7 @@ def evaluate(
     ] = False,
 ) -> None:
     """Judge and score generated pictures on MICON-Bench. A rerun asks only for what is missing or has changed."""
-    from dar.micon.cases import read_cases
+    from dar.micon.cases import ignored_input, read_cases
     from dar.micon.evaluation import Evaluation
     from dar.micon.judges import DEFAULT_CONCURRENCY, JudgeConfig
     from dar.micon.project import Project
@@ -64,7 +64,9 @@ def evaluate(
 
     cases, problems = read_cases(project, task, allow_outside_refs=allow_outside_refs)
     if problems and not (skip_invalid and cases):
-        raise InputError(f"Nothing was judged. Mend these case files, or pass --skip-invalid:{bullets(problems)}")
+        raise InputError(
+            f"Nothing was judged. Mend these case files, or pass --skip-invalid:{bullets(by_cause(problems))}"
+        )
     config = JudgeConfig(project)
     judges = {each: config.judge_for(each, judge, timeout) for each in dict.fromkeys(case.task for case in cases)}
     for each in set(judges.values()):
@@ -78,8 +80,10 @@ def evaluate(
     if not names and not dry_run:
         raise InputError(f"No folders of generations in {project.generations_root}.")
     evaluation = Evaluation(project, None if dry_run else names, cases, judges, skip_invalid=skip_invalid)
-    for problem in problems:
+    for problem in by_cause(problems):
         warn(problem, "Skipped")
+    for warning in ignored_input(project, cases):
+        warn(warning)
     _warn_by_cause({"/".join(key): why for key, why in evaluation.skipped.items()}, "Skipped")
     if not evaluation.cases:
         raise InputError("Nothing was judged: every case is invalid.")

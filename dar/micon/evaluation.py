@@ -20,7 +20,7 @@ from dar.micon.replies import ReplyLog, Rounds, last_asked
 from dar.micon.requests import Kind, Request
 from dar.micon.results import CaseResult, JudgedPicture, Provenance
 from dar.micon.run_folders import exclusive, write_run
-from dar.micon.stories import Story, read_stories, story_frames
+from dar.micon.stories import read_stories, story_frames, story_problems
 from dar.micon.verdicts import read_candidate_verdict, read_verdict
 
 
@@ -62,8 +62,8 @@ class Evaluation:
         """Only the cases that one of the runs `names` has a picture of are checked; with None, all are."""
         self._project, self._judges, self._names = project, judges, names or []
         used = [case for case in cases if names is None or any(project.find_generation(name, case) for name in names)]
-        self.skipped: dict[tuple[str, str], str] = {}
-        self._stories = self._read_stories(used, skip_invalid)
+        self.skipped = story_problems(project, used) if skip_invalid else {}
+        self._stories = read_stories(project, [case for case in used if case.key not in self.skipped])
         self._prompts = Prompts(project)
         self.cases = [case for case in cases if case.key not in self.skipped]
         sources = [self._requests(case, Path())[0].prompt.source for case in used if case.key not in self.skipped]
@@ -73,20 +73,6 @@ class Evaluation:
                 f"{others} of {len(sources)} cases have no prebuilt prompt in {project.prompts_root / 'judge'}. "
                 "Their scores are comparable with each other, but not with the paper's (see docs/micon-bench.md)."
             )
-
-    def _read_stories(self, cases: list[Case], skip_invalid: bool) -> dict[str, Story]:
-        try:
-            return read_stories(self._project, cases)
-        except InputError:
-            if not skip_invalid:
-                raise
-        stories = {}
-        for case in cases:
-            try:
-                stories |= read_stories(self._project, [case])
-            except InputError as error:
-                self.skipped[case.key] = str(error)
-        return stories
 
     def start_afresh(self, step: int = 1) -> None:
         """From now on, the saved replies of every run no longer count, even if this one is stopped. -1 undoes it."""

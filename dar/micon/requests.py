@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dar.errors import InputError
-from dar.images import picture_bytes
+from dar.images import has_other_colours, picture_bytes
 from dar.micon.cases import Case
 from dar.micon.judges import Judge
 from dar.micon.prompts import Prompt
