@@ -36,9 +36,9 @@ class Request:
     @property
     def fingerprint(self) -> str:
         """Changes with a picture's bytes, the prompt or the judge, and not with where the project lies."""
-        return _digest(
-            [self.judge.identity.model_dump(exclude_defaults=True), self.prompt_digest, self.picture_digests]
-        )[:20]
+        parts = [self.judge.identity.model_dump(exclude_defaults=True), self.prompt_digest, self.picture_digests]
+        # The judges of dar 0.1 saw such pictures without their colour profiles.
+        return _digest([*parts, "sRGB"] if any(map(has_other_colours, self.pictures)) else parts)[:20]
 
     def messages(self) -> list[Any]:
         content: list[dict[str, Any]] = [{"type": "text", "text": self.prompt.text}]

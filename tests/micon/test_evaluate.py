@@ -297,3 +297,9 @@ def test_terminal_escapes_in_the_text_report_are_text(bench, judge):
     finished = bench.evaluate()
     assert "]0;title" in bench.text_report()
     assert "\x1b" not in bench.text_report() + finished.out + finished.err
+
+
+def test_input_without_effect_gets_one_warning(bench, judge):
+    edit(bench.case_file, "constraints_hard:", "constraint_hard:")
+    bench.copy_generations("other")
+    assert bench.dar("evaluate", "--all", "--task", OBJECT).err.count("Did you mean `constraints_hard`") == 1
