@@ -1,5 +1,6 @@
 """Built-in runtimes for the official checkpoints. They hold no DAR logic: each is one more host to patch."""
 
+import logging
 import os
 from typing import Any
 
@@ -7,6 +8,16 @@ from dar.errors import UnsupportedError
 
 # The first version with the attention mixins and backends that the runtimes are built on.
 _DIFFUSERS_NEEDED = "0.35.0"
+
+# diffusers imports torchao wherever it is installed, and that logs warnings which do not concern the user.
+_TORCHAO_CHATTER = (
+    "register_constant() on Enum",
+    "import `torchao` Tensor",
+    "import of cpp extensions",
+    "Failed to load",
+)
+for _logger in ("torchao", "torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer"):
+    logging.getLogger(_logger).addFilter(lambda line: not any(words in line.getMessage() for words in _TORCHAO_CHATTER))
 
 
 def load(

@@ -44,7 +44,7 @@ def identify(model: str | os.PathLike[str]) -> str:
     return OMNIGEN2 if "OmniGen2" in name or "mllm" in index else name
 
 
-def fetch(model: str | os.PathLike[str], patterns: list[str]) -> Path:
+def fetch(model: str | os.PathLike[str], patterns: list[str], **hub_options: Any) -> Path:
     """The local folder, after downloading the files that match `patterns` if `model` is a hub id."""
     if folder := local_folder(model):
         return folder
@@ -52,7 +52,7 @@ def fetch(model: str | os.PathLike[str], patterns: list[str]) -> Path:
     if os.path.lexists(model) or not isinstance(model, str) or name.count("/") != 1 or name[0] in "./~":
         raise InputError(f"{model} is not a folder. Name a checkpoint's folder, or a hub id such as OmniGen2/OmniGen2.")
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns, **hub_options))
     except Exception as error:  # Which HTTP library's errors come through depends on the hub client's version.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(f"{model} is not a folder, and downloading it from the hub failed: {reason}") from error

@@ -11,7 +11,7 @@ from diffusers.utils.torch_utils import randn_tensor
 from PIL import Image
 
 from dar.errors import InputError, NonFiniteError, bullets
-from dar.images import Picture, open_picture
+from dar.images import MAX_PIXELS, Picture, open_picture
 
 T = TypeVar("T")
 
@@ -30,6 +30,22 @@ def parse_settings(schema: type[T], values: Mapping[str, Any]) -> T:
 def _describe(problem: Any) -> str:
     message = problem["msg"].removeprefix("Value error, ")
     return f"{problem['loc'][0]}={problem['input']!r}: {message}" if problem["loc"] else message
+
+
+def check_text(text: str) -> str:
+    """A lone surrogate, as a shell in another encoding leaves it, would crash the tokenizer."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"Character {error.start + 1} of the text {text!r} is not valid Unicode.") from error
+    return text
+
+
+def check_output_size(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise InputError(
+            f"An output of {width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels. Ask for less."
+        )
 
 
 def open_pictures(image: Picture | Sequence[Picture] | None) -> list[Image.Image]:

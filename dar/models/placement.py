@@ -1,6 +1,7 @@
 """Where a pipeline's weights live, and in what form. diffusers, accelerate and torchao do the work."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,7 +124,9 @@ class Placement:
 def _dispatch(transformer: nn.Module, homes: dict[str, int | str]) -> None:
     from accelerate import dispatch_model
 
-    dispatch_model(transformer, homes, main_device=0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The following device_map keys")  # It places bare parameters all the same.
+        dispatch_model(transformer, homes, main_device=0)
 
 
 def _device(device: Any) -> torch.device:

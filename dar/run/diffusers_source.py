@@ -1,6 +1,8 @@
 """Generating with diffusers' own multi-reference pipelines."""
 
 import inspect
+import math
+import typing
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -8,12 +10,14 @@ from typing import Any
 import diffusers
 import pydantic
 import torch
+import transformers
 from PIL import Image
 
 from dar.errors import InputError, UnsupportedError
-from dar.models.checkpoints import local_folder
-from dar.models.common import to_picture
+from dar.models.checkpoints import components, download, fetch
+from dar.models.common import check_output_size, check_text, to_picture
 from dar.models.placement import Placement
+from dar.models.weights import from_pretrained, read_config
 from dar.run.recipe import Recipe
 from dar.run.sources import Source
 
@@ -46,7 +50,19 @@ class DiffusersSource(Source):
         if recipe.upstream:
             raise InputError(f"--upstream is for OmniGen2 and BAGEL, and {recipe.model} holds a {name}.")
         self._name, self._class = name, getattr(diffusers, name)
-        self.settings = _settings(self._class, dict(recipe.settings))
+        # Qwen guides only if it has a negative prompt, and its model card gives a space.
+        defaults = {"negative_prompt": " "} if name.startswith("Qwen") else {}
+        self.settings = _settings(self._class, defaults | dict(recipe.settings))
+        side = math.isqrt(max(0, self.settings.get("max_area") or 1024**2))
+        check_output_size(side, side)
+        check_output_size(self.settings["height"] or side, self.settings["width"] or side)
+        distilled = read_config(fetch(recipe.model, ["model_index.json"]) / "model_index.json").get("is_distilled")
+        if distilled and "num_inference_steps" not in recipe.settings and self.settings["num_inference_steps"] > 4:
+            warnings.warn(
+                f"This klein is distilled for 4 steps, but the default is {self.settings['num_inference_steps']}. "
+                "Add --set num_inference_steps=4 --set guidance_scale=1.",
+                stacklevel=1,
+            )
 
     def check(self, sizes: Sequence[tuple[int, int]]) -> None:
         for number, size in enumerate(sizes, 1):
@@ -57,17 +73,28 @@ class DiffusersSource(Source):
                 )
 
     def open(self) -> Any:
-        model = local_folder(self.recipe.model) or self.recipe.model
+        folder, dtype, models = download(self.recipe.model), self.placement.dtype, {}
+        for part, (library, name) in components(folder).items():
+            part_class = getattr({"diffusers": diffusers, "transformers": transformers}.get(library), name, None)
+            if not isinstance(part_class, type):
+                raise UnsupportedError(
+                    f"{folder}: neither diffusers nor transformers has {library}.{name}. Upgrade them."
+                )
+            if issubclass(part_class, torch.nn.Module):
+                models[part] = from_pretrained(part_class, folder / part, dtype)
         try:
-            pipeline = self._class.from_pretrained(model, torch_dtype=self.placement.dtype, use_safetensors=True)
+            pipeline = self._class.from_pretrained(folder, use_safetensors=True, **models)
         except (OSError, ValueError) as error:
-            raise InputError(f"{self.recipe.model} cannot be loaded from safetensors files: {error}") from error
+            raise InputError(f"{self.recipe.model} cannot be loaded: {error}") from error
         self.placement.apply(pipeline)
         return pipeline
 
     def draw(
         self, pipeline: Any, prompt: str, references: list[Image.Image], generator: torch.Generator
     ) -> Image.Image:
+        for text in (prompt, *self.settings.values()):
+            if isinstance(text, str):
+                check_text(text)
         pictures: dict[str, Any] = {"image": references or None}
         if self._name == _OMNIGEN:
             prompt, pictures = _with_placeholders(prompt, len(references)), {"input_images": references or None}
@@ -89,8 +116,11 @@ def _settings(pipeline_class: Any, given: dict[str, Any]) -> dict[str, Any]:
         raise InputError(f"Unknown setting {', '.join(unknown)}. The settings are {', '.join(parameters)}.")
     for name, value in given.items():
         try:
-            if value is not None and parameters[name].annotation is not inspect.Parameter.empty:
-                given[name] = pydantic.TypeAdapter(parameters[name].annotation).validate_python(value)
+            annotation = parameters[name].annotation
+            if annotation in (tuple[int], typing.Tuple[int]):  # noqa: UP006  (diffusers means any number of them.)
+                annotation, value = tuple[int, ...], [value] if isinstance(value, int) else value
+            if value is not None and annotation is not inspect.Parameter.empty:
+                given[name] = pydantic.TypeAdapter(annotation).validate_python(value)
         except pydantic.ValidationError as error:
             raise InputError(f"Bad setting {name}={value!r}: {error.errors()[0]['msg']}.") from None
     return {name: parameter.default for name, parameter in parameters.items()} | given

@@ -13,8 +13,9 @@ from PIL import Image
 from transformers import Qwen2_5_VLForConditionalGeneration, Qwen2_5_VLProcessor
 
 from dar.errors import InputError, UnsupportedError
-from dar.models.common import to_picture
+from dar.models.common import check_text, to_picture
 from dar.models.omnigen2.settings import DEFAULT_SIDE, Settings, check_prompt_length
+from dar.models.weights import from_pretrained
 
 _MODULES = {
     "transformer": "models.transformers.transformer_omnigen2",
@@ -46,12 +47,7 @@ def open_upstream_omnigen2(code: SimpleNamespace, folder: Path, dtype: torch.dty
     """From its five parts, since its `from_pretrained` would run the checkpoint's own Python files."""
 
     def weights(model_class: Any, part: str) -> Any:
-        model, report = model_class.from_pretrained(
-            folder / part, torch_dtype=dtype, use_safetensors=True, output_loading_info=True
-        )
-        if report["missing_keys"]:
-            raise ValueError(f"{part} lacks {sorted(report['missing_keys'])[:3]}")
-        return model
+        return from_pretrained(model_class, folder / part, dtype)
 
     try:
         return code.pipeline.OmniGen2Pipeline(
@@ -61,6 +57,8 @@ def open_upstream_omnigen2(code: SimpleNamespace, folder: Path, dtype: torch.dty
             mllm=weights(Qwen2_5_VLForConditionalGeneration, "mllm"),
             processor=Qwen2_5_VLProcessor.from_pretrained(folder / "processor"),
         )
+    except InputError:
+        raise
     except (OSError, ValueError) as error:
         raise InputError(f"{folder}: upstream's classes cannot load this checkpoint: {error}") from error
 
@@ -69,7 +67,7 @@ def draw(
     pipeline: Any, prompt: str, references: list[Image.Image], generator: torch.Generator, settings: Settings
 ) -> Image.Image:
     for text in (prompt, settings.negative_prompt or ""):  # Upstream would cut them.
-        ids = pipeline.processor.tokenizer(pipeline._apply_chat_template(text)).input_ids
+        ids = pipeline.processor.tokenizer(pipeline._apply_chat_template(check_text(text))).input_ids
         check_prompt_length(text, len(ids), settings.max_sequence_length)
     size = {"height": settings.height or DEFAULT_SIDE, "width": settings.width or DEFAULT_SIDE}
     arguments = dataclasses.asdict(settings) | size

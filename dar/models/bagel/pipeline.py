@@ -10,6 +10,7 @@ from diffusers import AutoencoderKL, DiffusionPipeline
 from PIL import Image
 from torch import Tensor
 
+from dar.errors import UnsupportedError
 from dar.images import Picture
 from dar.layout import Step
 from dar.models.bagel import guidance
@@ -54,6 +55,9 @@ class BagelPipeline(DiffusionPipeline):
     def compile_blocks(self, **compile_kwargs: Any) -> None:
         """Compiles the experts' blocks with `torch.compile`. The number of tokens is dynamic unless told otherwise."""
         self.transformer.compile_repeated_blocks(**{"dynamic": True} | compile_kwargs)
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        raise UnsupportedError("The built-in BAGEL cannot be saved. Copy the folder that it was loaded from.")
 
     @torch.no_grad()
     def __call__(

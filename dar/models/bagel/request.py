@@ -15,7 +15,7 @@ from dar.models.bagel.grid import Grid
 from dar.models.bagel.resize import Fit
 from dar.models.bagel.settings import Settings
 from dar.models.bagel.vae import PIXELS_PER_TOKEN
-from dar.models.common import open_pictures, parse_settings
+from dar.models.common import check_text, open_pictures, parse_settings
 
 # The model's fixed input, to the byte, from ByteDance-Seed/Bagel (Apache-2.0).
 THINK_INSTRUCTION = (
@@ -99,7 +99,7 @@ def _items(prompt: object, image: Any, inputs: object) -> list[str | Image.Image
     if inputs is None:
         if not isinstance(prompt, str):
             raise InputError(f"prompt must be one string, not {prompt!r}. BAGEL makes one picture a call.")
-        return [*open_pictures(image), _text(prompt)]
+        return [*open_pictures(image), check_text(prompt)]
     if prompt is not None or image is not None:
         raise InputError("Give either inputs=[...], or prompt and image, but not both.")
     listed = list(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, str) else []
@@ -108,17 +108,9 @@ def _items(prompt: object, image: Any, inputs: object) -> list[str | Image.Image
     for item in listed:
         if isinstance(item, str) and item.lower().endswith(_PICTURE_SUFFIXES) and _is_a_path(item):
             raise InputError(f"In inputs a str is text, but {item!r} names a picture. Give it as a pathlib.Path.")
-    return [_text(item) if isinstance(item, str) else open_picture(item) for item in listed]
+    return [check_text(item) if isinstance(item, str) else open_picture(item) for item in listed]
 
 
 def _is_a_path(text: str) -> bool:
     # Unlike Path.is_file, this takes a text too long to be a file name.
     return len(text.split()) == 1 or os.path.isfile(text)  # noqa: PTH113
-
-
-def _text(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"Character {error.start + 1} of the text {text!r} is not valid Unicode.") from error
-    return text

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
+from dar.models.common import check_output_size
+
 Side = Annotated[int, Field(gt=0, multiple_of=16)]
 
 
@@ -31,5 +33,6 @@ class Settings:
     def __post_init__(self) -> None:
         if (self.height is None) != (self.width is None):
             raise ValueError("give both height and width, or neither to take the size of the last reference")
+        check_output_size(self.height or 0, self.width or 0)
         if not 0 <= self.cfg_interval[0] <= self.cfg_interval[1] <= 1:
             raise ValueError(f"cfg_interval must be (low, high) with 0 <= low <= high <= 1, not {self.cfg_interval}")

@@ -1,22 +1,26 @@
 """OmniGen2 from a prompt and references to a picture."""
 
+import json
+import os
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline, ImagePipelineOutput
 from diffusers.image_processor import VaeImageProcessor
-from diffusers.loaders import Lumina2LoraLoaderMixin
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from dar.errors import InputError
+from dar.errors import InputError, UnsupportedError
+from dar.files import write_atomically
 from dar.images import Picture
 from dar.layout import Step
-from dar.models.common import draw_noise, open_pictures, parse_settings, require_finite
+from dar.models.common import check_text, draw_noise, open_pictures, parse_settings, require_finite
 from dar.models.omnigen2.guidance import Guidance
+from dar.models.omnigen2.lora import LoraLoader
 from dar.models.omnigen2.settings import Settings, check_prompt_length, flow_times
 
 # The text that OmniGen2 was trained to see, from VectorSpaceLab/OmniGen2 (Apache-2.0).
@@ -27,8 +31,7 @@ CHAT_TEMPLATE = (
 _OUTPUT_TYPES = ("pil", "np", "pt", "latent")
 
 
-# OmniGen2 descends from Lumina 2, and its LoRA files have the same form.
-class OmniGen2Pipeline(DiffusionPipeline, Lumina2LoraLoaderMixin):
+class OmniGen2Pipeline(DiffusionPipeline, LoraLoader):
     model_cpu_offload_seq = "text_encoder->transformer->vae"
 
     def __init__(
@@ -44,6 +47,22 @@ class OmniGen2Pipeline(DiffusionPipeline, Lumina2LoraLoaderMixin):
     def compile_blocks(self, **options: Any) -> None:
         """Compiles each block for any number of tokens, so that no later case compiles again."""
         self.transformer.compile_repeated_blocks(**{"dynamic": True} | options)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """In the official layout, for `dar.load`. Upstream's code also needs the vision tower, which is not loaded."""
+        parts = {"transformer": self.transformer, "vae": self.vae, "mllm": self.text_encoder}
+        weights = [weight for module in parts.values() for weight in module.state_dict().values()]
+        if getattr(self.transformer, "peft_config", None):
+            raise UnsupportedError("To save a pipeline with a LoRA, call fuse_lora() and unload_lora_weights() first.")
+        if any(weight.is_meta or type(weight) is not Tensor for weight in weights):
+            raise UnsupportedError("Quantised or offloaded weights cannot be saved. Load without those options.")
+        folder = Path(save_directory)
+        for name, module in parts.items():
+            module.save_pretrained(folder / name, **options)
+        self.tokenizer.save_pretrained(folder / "processor")
+        schedule = {"dynamic_time_shift": self.config.dynamic_time_shift}
+        write_atomically(folder / "scheduler" / "scheduler_config.json", json.dumps(schedule))
+        write_atomically(folder / "model_index.json", json.dumps({"_class_name": "OmniGen2Pipeline"}))
 
     @torch.no_grad()
     def __call__(
@@ -100,7 +119,7 @@ class OmniGen2Pipeline(DiffusionPipeline, Lumina2LoraLoaderMixin):
 
     def encode_prompt(self, prompt: str, max_sequence_length: int = 1024) -> Tensor:
         """(1, tokens, features)"""
-        ids = self.tokenizer(CHAT_TEMPLATE.format(prompt=prompt), return_tensors="pt").input_ids
+        ids = self.tokenizer(CHAT_TEMPLATE.format(prompt=check_text(prompt)), return_tensors="pt").input_ids
         check_prompt_length(prompt, ids.shape[1], max_sequence_length)
         device = self._execution_device
         return self.text_encoder(input_ids=ids.to(device), use_cache=False).last_hidden_state.to(device)

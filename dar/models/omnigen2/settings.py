@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, field_validator
 from pydantic.dataclasses import dataclass
 
 from dar.errors import InputError
+from dar.models.common import check_output_size
 
 MAX_REFERENCES = 5
 DEFAULT_SIDE = 1024
@@ -46,6 +47,9 @@ class Settings:
         if ends[0] > ends[1]:
             raise ValueError("the start must not come after the end")
         return ends
+
+    def __post_init__(self) -> None:
+        check_output_size(self.height or DEFAULT_SIDE, self.width or DEFAULT_SIDE)
 
     def reference_sizes(self, sizes: Sequence[tuple[int, int]], token_side: int = TOKEN_SIDE) -> list[tuple[int, int]]:
         """What the VAE sees of each reference. Raises if OmniGen2 cannot take them."""
