@@ -16,18 +16,18 @@ from dar.run.upstream_bagel_code import import_checkout
 _ATTENDING = ("modeling.bagel.qwen2_navit", "modeling.bagel.siglip_navit")
 
 
-def packed_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal=False):
+def packed_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal=False, softmax_scale=None):
     """flash-attn's `flash_attn_varlen_func` on PyTorch's fused kernel: grouped heads, mask aligned bottom right."""
     if len(cu_seqlens_q) == 2:  # Reads no lengths and joins nothing, so that timings are fair to upstream.
-        return _attention(q, k, v, causal)
+        return _attention(q, k, v, causal, softmax_scale)
     rows = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
-    return torch.cat([_attention(q[a:b], k[c:d], v[c:d], causal) for (a, b), (c, d) in rows])
+    return torch.cat([_attention(q[a:b], k[c:d], v[c:d], causal, softmax_scale) for (a, b), (c, d) in rows])
 
 
-def _attention(q, k, v, causal):
+def _attention(q, k, v, causal, scale):
     mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q)) if causal else None
     heads_first = (each[None].transpose(1, 2) for each in (q, k, v))
-    return F.scaled_dot_product_attention(*heads_first, attn_mask=mask, enable_gqa=True)[0].transpose(0, 1)
+    return F.scaled_dot_product_attention(*heads_first, attn_mask=mask, scale=scale, enable_gqa=True)[0].transpose(0, 1)
 
 
 def import_upstream(checkout):
