@@ -8,7 +8,7 @@ from dar.errors import InputError
 from dar.micon.project import Keyed, Project
 from dar.micon.run_folders import Run
 from dar.micon.text import counted, excerpt
-from dar.run.records import read_record
+from dar.records import read_record
 
 Record = dict[str, Any]
 

@@ -15,7 +15,7 @@ import filelock
 
 from dar.errors import InputError
 from dar.files import read_json
-from dar.run.records import differences
+from dar.records import differences
 
 
 @contextmanager

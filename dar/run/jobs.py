@@ -13,8 +13,8 @@ from PIL import Image
 
 from dar.errors import DARError, NotAppliedError
 from dar.images import open_picture
+from dar.records import fingerprints, save_picture
 from dar.run.painter import OUT_OF_MEMORY, Painter, is_out_of_memory
-from dar.run.records import fingerprints, save_picture
 from dar.trace import TRACE_SUFFIX, Trace
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)

@@ -15,9 +15,9 @@ from dar.files import require_writable
 from dar.images import open_picture
 from dar.micon.cases import TASKS, Case, read_cases
 from dar.micon.project import Project, visible_entries
+from dar.records import is_damaged, read_record, why_outdated
 from dar.run.jobs import Job, inputs_of, tokens_of
 from dar.run.painter import Painter
-from dar.run.records import is_damaged, read_record, why_outdated
 from dar.trace import TRACE_SUFFIX, Trace
 
 

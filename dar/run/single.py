@@ -7,11 +7,11 @@ from pathlib import Path
 from dar.errors import InputError, bullets
 from dar.files import require_writable
 from dar.images import open_picture
+from dar.records import is_damaged, why_outdated
 from dar.run.jobs import Job, inputs_of, run_jobs
 from dar.run.measuring import Cost
 from dar.run.painter import Painter
 from dar.run.recipe import Recipe
-from dar.run.records import is_damaged, why_outdated
 from dar.run.team import process_count
 
 

@@ -10,8 +10,8 @@ from dar.demo import run
 from dar.images import open_picture
 from dar.micon.cases import read_cases
 from dar.micon.project import Project
+from dar.records import read_record
 from dar.run.painter import Painter
-from dar.run.records import read_record
 from dar.trace import TRACE_SUFFIX, Trace
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from dar.micon.cases import TASKS
 from dar.micon.comparison import paired_difference
 from dar.micon.results import CaseResult
-from dar.run.records import save_picture
+from dar.records import save_picture
 from tests.micon.bench import OBJECT, STORY, edit, scored
 
 

@@ -12,8 +12,8 @@ from PIL import Image, ImageCms
 from PIL.PngImagePlugin import PngInfo
 from safetensors.torch import load_file, save_file
 
+from dar.records import is_damaged, why_outdated
 from dar.run.painter import Painter
-from dar.run.records import is_damaged, why_outdated
 from dar.trace import Trace
 from tests.omnigen2.golden import CHECKPOINT
 from tests.run.test_generate import SMALL, STORY, made, record
