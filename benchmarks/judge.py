@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dar.micon.cases import STORY, TASKS
+from dar.suites.micon.rubric import STORY, TASKS
 from dar.trace import RECORD, TRACE_SUFFIX, ReferenceMap, Trace
 
 PUBLISHED_CASES = (200, 200, 240, 100, 200, 103)

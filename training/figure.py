@@ -9,8 +9,8 @@ from PIL import Image
 from dar.demo.project import demo_project
 from dar.demo.run import RECIPES
 from dar.images import open_picture
-from dar.micon.cases import Case, read_cases
-from dar.micon.project import Project
+from dar.suites import Case, Project
+from dar.suites.micon import MiconBench
 from dar.trace import TRACE_SUFFIX, Trace
 
 _COLUMNS = ("Image 1", "Image 2", "DAR off", "DAR on", "Attention on 1", "Attention on 2")
@@ -21,7 +21,7 @@ def figure(demo: Path = Path("dar-demo"), out: Path = Path("docs/demo.png")) -> 
     """Draw the demo's first cases that differ in their prompts, whatever their outcome."""
     project = demo_project(demo)
     by_prompt: dict[str, Case] = {}
-    for case in sorted(read_cases(project)[0], key=lambda case: case.id):
+    for case in sorted(MiconBench(project).read_cases()[0], key=lambda case: case.id):
         by_prompt.setdefault(case.prompt, case)
     cases = list(by_prompt.values())[:_ROWS]
     canvas = Figure(figsize=(8.4, 1.7 * _ROWS + 0.25), dpi=100, layout="constrained")
@@ -37,7 +37,7 @@ def figure(demo: Path = Path("dar-demo"), out: Path = Path("docs/demo.png")) -> 
 
 
 def _pictures(project: Project, case: Case) -> list[Image.Image]:
-    references = [open_picture(path) for path in case.references.values()]
+    references = [open_picture(path) for path in case.references]
     off, on = (project.generation_path(name, case) for name in RECIPES)
     heat = Trace.load(on.with_suffix(TRACE_SUFFIX)).overlays(references)
     return [*references, open_picture(off), open_picture(on), *heat]

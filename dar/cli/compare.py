@@ -24,18 +24,20 @@ def compare(
     table_format: Annotated[TableFormat, typer.Option("--format", help="How to print it.")] = TableFormat.table,
 ) -> None:
     """Print the paper's table for two runs, with their paired difference and its 95 % bootstrap interval."""
-    from dar.micon import tables
-    from dar.micon.comparison import compare_runs
-    from dar.micon.project import Project
-    from dar.micon.run_folders import load_run
-    from dar.micon.text import for_markdown
+    from dar.evaluation import tables
+    from dar.evaluation.comparison import compare_runs
+    from dar.evaluation.storage import load_results
+    from dar.suites import open_suite
+    from dar.text import for_markdown
 
-    project = Project.open(root)
-    runs = [load_run(project, name) for name in (first, second)]
+    suite = open_suite(root)
+    runs = [load_results(suite, name) for name in (first, second)]
     for run in runs:
         if not run.results:
-            raise InputError(f"No results in {project.results_folder(run.name)}. Run `dar evaluate {run.name}` first.")
-    comparison = compare_runs(project, runs)
+            raise InputError(
+                f"No results in {suite.project.results_folder(run.name)}. Run `dar evaluate {run.name}` first."
+            )
+    comparison = compare_runs(suite, runs)
     if table_format is TableFormat.table:
         print_table(list(zip(*tables.rows(comparison), strict=True)))  # On its side, it fits 80 columns.
         print(*comparison.conclusions())

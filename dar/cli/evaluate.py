@@ -1,7 +1,9 @@
 """`dar evaluate`."""
 
 import math
-import re
+import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,14 +11,14 @@ import typer
 
 from dar.cli.options import AllowOutsideRefs, Root
 from dar.cli.printing import print_table, progress_bar, warn
-from dar.errors import InputError, bullets, by_cause
+from dar.errors import InputError, printable
+from dar.text import by_similar_cause, counted
 
 if TYPE_CHECKING:
-    from dar.micon.evaluation import Evaluation, Outcome
+    from dar.evaluation.judging import Evaluation
+    from dar.evaluation.storage import RunResults
 
 _CAUSES_SHOWN = 20
-# What differs between messages with one cause: a leading path, numbers and ids, a quoted reply.
-_PARTICULARS = re.compile(r"""^(?:/|\w:).*?\.\w+: |(?<!HTTP )\b\w*\d\w*|: ['"].*""")
 
 
 def evaluate(
@@ -42,94 +44,70 @@ def evaluate(
     ] = False,
 ) -> None:
     """Judge and score generated pictures on MICON-Bench. A rerun asks only for what is missing or has changed."""
-    from dar.micon.cases import ignored_input, read_cases
-    from dar.micon.evaluation import Evaluation
-    from dar.micon.judges import DEFAULT_CONCURRENCY, JudgeConfig
-    from dar.micon.project import Project
-    from dar.micon.rescoring import rescore
+    from dar.evaluation.judging import Evaluation
+    from dar.evaluation.storage import rescore
+    from dar.judge.config import DEFAULT_CONCURRENCY, JudgeConfig
+    from dar.suites import open_suite
 
     if (every and name is not None) or not (every or dry_run or name is not None):
         raise InputError("Give either the name of a folder of generations or --all.")
     if timeout is not None and not 0 < timeout < math.inf:
         raise InputError("--timeout must be a number of seconds above 0.")
-    project = Project.open(root)
+    suite = open_suite(root, None, allow_outside_refs)
     if from_run is not None:
         if name is None or judge or fresh or dry_run:
             raise InputError(
-                "--from-run scores the saved judgments of one name. Leave out --all, --judge, --fresh and --dry-run."
+                "--from-run scores one name's saved judgments. Leave out --all, --judge, --fresh, --dry-run."
             )
-        failures = _show(name, rescore(project, name, from_run, task))
-        _warn_by_cause(failures, "Failed")
+        failures = _show(rescore(suite, name, from_run, task), sent=0, reused=0)
+        _warn_of_failures(failures)
         raise typer.Exit(1 if failures else 0)
 
-    cases, problems = read_cases(project, task, allow_outside_refs=allow_outside_refs)
-    if problems and not (skip_invalid and cases):
-        raise InputError(
-            f"Nothing was judged. Mend these case files, or pass --skip-invalid:{bullets(by_cause(problems))}"
-        )
-    config = JudgeConfig(project)
-    judges = {each: config.judge_for(each, judge, timeout) for each in dict.fromkeys(case.task for case in cases)}
-    for each in set(judges.values()):
-        if each.key_variable and not each.key:
-            warn(f"Judge {each.identity.name} gets no key. {each.key_advice}")
+    names = [] if dry_run else suite.project.generation_names() if name is None else [name]
+    if not names and not dry_run:
+        raise InputError(f"No folders of generations in {suite.project.generations_root}.")
+    config = JudgeConfig(suite.project.judge_config(), suite.tasks)
+    evaluation = Evaluation(suite, names, partial(config.judge_for, name=judge, timeout=timeout), task, skip_invalid)
+    for problem in evaluation.skipped:
+        warn(problem, "Skipped")
+    for warning in evaluation.warnings:
+        warn(warning + f" ({len(names)} runs)" * (len(names) > 1))
     if concurrency is None and config.concurrency == 1:
         advice = f"--concurrency {DEFAULT_CONCURRENCY} is many times faster"
         warn(f"{config.file} says `concurrency: 1`, one request at a time. {advice}.", "Hint")
-
-    names = project.generation_names() if name is None else [name]
-    if not names and not dry_run:
-        raise InputError(f"No folders of generations in {project.generations_root}.")
-    evaluation = Evaluation(project, None if dry_run else names, cases, judges, skip_invalid=skip_invalid)
-    for problem in by_cause(problems):
-        warn(problem, "Skipped")
-    for warning in ignored_input(project, cases):
-        warn(warning)
-    _warn_by_cause({"/".join(key): why for key, why in evaluation.skipped.items()}, "Skipped")
-    if not evaluation.cases:
-        raise InputError("Nothing was judged: every case is invalid.")
-    for warning in evaluation.warnings:
-        warn(warning + f" ({len(names)} runs)" * (len(names) > 1))
-    if dry_run:
-        raise typer.Exit(0 if _probe(evaluation, name) else 1)
-    raise typer.Exit(0 if _run_all(evaluation, names, concurrency or config.concurrency, fresh, every) else 1)
+    done = _probe(evaluation, name) if dry_run else _run(evaluation, concurrency or config.concurrency, fresh, every)
+    for client in evaluation.clients.values():
+        for warning in client.warnings:
+            warn(warning)
+    raise typer.Exit(0 if done else 1)
 
 
 def _probe(evaluation: "Evaluation", name: str | None) -> bool:
     """Says whether every judge's reply was readable."""
-    from dar.micon.text import printable
-
-    readable = True
-    for probe in evaluation.probe(name):
-        print(printable(f"Judge: {probe.judge.identity} at {probe.judge.address}"))
-        print(printable(f"One request with {probe.pictures} pictures, for {'/'.join(probe.case.key)}."))
+    for judge, client in evaluation.clients.items():
+        print(printable(f"Judge: {judge.identity} at {judge.address}"), flush=True)
+        client.judge, start = replace(judge, retries=0), time.monotonic()
+        case, problem = evaluation.probe(client, name)
+        print(printable(f"One request with {counted(len(case.references) + 1, 'picture')}, for {case.task}/{case.id}."))
         print(
-            f"No readable reply. {probe.problem}"
-            if probe.problem
-            else f"The reply was readable ({probe.seconds:.1f} s)."
+            f"No readable reply. {problem}"
+            if problem
+            else f"The reply was readable ({time.monotonic() - start:.1f} s)."
         )
-        for warning in probe.warnings:
-            warn(warning)
-        readable &= not probe.problem
     print("Dry run: nothing was written.")
-    return readable
+    return all(client.readable for client in evaluation.clients.values())
 
 
-def _run_all(evaluation: "Evaluation", names: list[str], concurrency: int, fresh: bool, every: bool) -> bool:
-    """Says whether no case failed."""
-    unfinished, readable = [], 0
-    failures: dict[str, str] = {}
-    errors: dict[str, str] = {}
-    warnings: dict[str, None] = {}
-    stops: list[str] = []
+def _run(evaluation: "Evaluation", concurrency: int, fresh: bool, every: bool) -> bool:
+    """Says whether every run was judged and no case failed."""
+    clients, unfinished = evaluation.clients.values(), list(evaluation.names)
+    errors, failures = {}, {}
     if fresh:
         evaluation.start_afresh()
-    for name in names:
-        if stops:
-            unfinished.append(name)
-            continue
+    for name in evaluation.names:
         try:
             with progress_bar(name) as progress:
-                outcome = evaluation.run(name, concurrency, progress)
+                run = evaluation.run(name, concurrency, progress)
         except KeyboardInterrupt:
             warn("The replies so far are saved. Run it again, without --fresh, to go on.", "Interrupted")
             raise typer.Exit(130) from None
@@ -137,58 +115,53 @@ def _run_all(evaluation: "Evaluation", names: list[str], concurrency: int, fresh
             if not every:
                 raise
             errors[name] = str(error)
-            unfinished.append(name)
             continue
-        failed = _show(name, outcome)
-        failures |= {f"{name}: {case}" if every else case: why for case, why in failed.items()}
-        unfinished += [name] * bool(failed)
-        warnings |= dict.fromkeys(outcome.warnings)
-        stops, readable = outcome.stops, readable + outcome.readable
-    for warning in warnings:
-        warn(warning)
-    _warn_by_cause(errors, "Error", "runs")
-    _warn_by_cause(failures, "Failed")
+        failed = _show(run, sum(each.sent for each in clients), sum(each.reused for each in clients))
+        failures |= {f"{name}/{case}" if every else case: why for case, why in failed.items()}
+        if not failed:
+            unfinished.remove(name)
+        if evaluation.stops:
+            break
+    for line in by_similar_cause(errors, "run"):
+        warn(line, "Error")
+    _warn_of_failures(failures)
     advice = f"Saved replies are kept: run it again{', without --fresh,' * fresh} to go on."
-    if fresh and stops and not readable:  # Nothing can mix yet, and a wrong key should not cost the old verdicts.
-        evaluation.start_afresh(-1)
+    if fresh and evaluation.undo_idle_fresh():
         advice = "No new verdict came, so the earlier replies still count: run it again with --fresh."
-    for reason in stops:
+    for reason in evaluation.stops:
         warn(f"{reason} {advice}", "Stopped early")
     if every and unfinished:
         warn(", ".join(unfinished), "Not fully scored")
     return not unfinished
 
 
-def _warn_by_cause(problems: dict[str, str], heading: str, noun: str = "cases") -> None:
-    """One line for each cause, with its first example."""
-    causes: dict[str, list[str]] = {}
-    for label, problem in problems.items():
-        causes.setdefault(_PARTICULARS.sub("", problem.replace(f"/{label}/", "")), []).append(label)
-    for first, *others in list(causes.values())[:_CAUSES_SHOWN]:
-        who = f"{len(others) + 1} {noun}, such as {first}" if others else first
-        warn(f"{who}: {problems[first]}", heading)
-    if len(causes) > _CAUSES_SHOWN:
-        warn(f"{len(causes) - _CAUSES_SHOWN} more causes. The text report lists every failed case.", heading)
+def _warn_of_failures(failures: dict[str, str]) -> None:
+    lines = by_similar_cause(failures)
+    for line in lines[:_CAUSES_SHOWN]:
+        warn(line, "Failed")
+    if len(lines) > _CAUSES_SHOWN:
+        warn(f"{len(lines) - _CAUSES_SHOWN} more causes. The text report lists every failed case.", "Failed")
 
 
-def _show(name: str, outcome: "Outcome") -> dict[str, str]:
+def _show(run: "RunResults", sent: int, reused: int) -> dict[str, str]:
     """Prints the scores, and returns why each failed case did."""
-    from dar.micon.results import Totals, in_benchmark_order, official_mean, totals_by_task
-    from dar.micon.text import counted
+    from dar.evaluation.results import Totals, by_task
 
     def number(score: float | None) -> str:
         return "-" if score is None else f"{score:.2f}"
 
-    results = in_benchmark_order(outcome.results)
-    total = Totals.of(results)
-    rows = [[name, "Score", "Scored", *["Failed", "Failed as 0"] * bool(total.failed)]]
-    for title, totals in [*totals_by_task(results).items(), ("Average by case", total)]:
+    total = Totals.of(run.results)
+    rows = [[run.name, "Score", "Scored", *["Failed", "Failed as 0"] * bool(total.failed)]]
+    for title, results in [*by_task(run.results).items(), ("Average by case", run.results)]:
+        totals = Totals.of(results)
         failures = [str(totals.failed), number(totals.mean_with_failed_as_zero)] * bool(total.failed)
         rows.append([title, number(totals.mean), f"{totals.scored}/{totals.expected}", *failures])
     print_table(rows)
-    print(f"{total.coverage()}. {counted(outcome.sent, 'request')} sent, {outcome.reused} answered from saved replies.")
-    if total.failed and (official := official_mean(results)):
-        figure = f"{official[0]:.2f} over {counted(official[1], 'case')}"
+    print(f"{total.coverage()}. {counted(sent, 'request')} sent, {reused} answered from saved replies.")
+    if total.failed and (
+        scores := [each.official_overall for each in run.results if each.official_overall is not None]
+    ):
+        figure = f"{sum(scores) / len(scores):.2f} over {counted(len(scores), 'case')}"
         print(f"By the official evaluator's own reading, which gives some failed cases a score: {figure}.")
-    print(f"Results: {outcome.folder}")
-    return {"/".join(result.key): result.error for result in results if result.error}
+    print(printable(f"Results: {run.folders[0]}"))
+    return {f"{result.task}/{result.id}": result.error for result in run.results if result.error}

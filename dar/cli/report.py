@@ -19,9 +19,9 @@ def report(
     allow_outside_refs: AllowOutsideRefs = False,
 ) -> None:
     """Write one HTML page, which opens offline, with scores, pictures, heat maps and verdicts."""
-    from dar.micon.project import Project
-    from dar.micon.report import write_report
+    from dar.report import write_report
+    from dar.suites import open_suite
 
     with progress_bar("report") as progress:
-        write_report(Project.open(root), names, out, allow_outside_refs=allow_outside_refs, progress=progress)
+        write_report(open_suite(root, None, allow_outside_refs), names, out, progress=progress)
     print(f"Wrote {printable(str(out))} ({out.stat().st_size / 1e6:.1f} MB).")

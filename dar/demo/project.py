@@ -7,10 +7,10 @@ import yaml
 
 from dar.demo.scenes import RELATIONS, Scene
 from dar.files import write_atomically
-from dar.micon.cases import CaseKey
-from dar.micon.project import Project
+from dar.suites import CaseKey, Project
+from dar.suites.micon.rubric import TASKS
 
-_TASKS = {"beside": "object_composition", "above": "spatial_geometric_constraints"}
+_TASKS = dict(zip(RELATIONS, TASKS, strict=False))  # The first two tasks: composing objects, and placing them.
 
 
 def demo_project(root: Path) -> Project:

@@ -1,0 +1,1 @@
+"""A suite and a judge give results. This package gets them, stores them and compares them."""

@@ -1,0 +1,65 @@
+"""What differs between runs besides DAR's options, by the records in their pictures."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dar.errors import InputError
+from dar.evaluation.storage import RunResults
+from dar.records import read_record
+from dar.suites.project import Keyed, Project
+from dar.text import counted, excerpt
+
+Record = dict[str, Any]
+
+
+def confounds(project: Project, runs: Sequence[RunResults], cases: Sequence[Keyed]) -> dict[str, str]:
+    """A warning, by its label, for each later run whose pictures of `cases` were not made as the first run's were."""
+    first, *others = runs
+    baseline = [_record(project, first, case) for case in cases] if others else []
+    warnings = {}
+    for run in others:
+        pairs = [(one, _record(project, run, case)) for one, case in zip(baseline, cases, strict=True)]
+        recorded = [(one, other) for one, other in pairs if one and other]
+        counts = Counter(difference for pair in recorded for difference in _differences(*pair))
+        if counts:
+            listed = "; ".join(
+                text if count == len(recorded) else f"{text} in {counted(count, 'case')}"
+                for text, count in counts.items()
+            )
+            warnings[run.label] = f"{first.label} and {run.label} differ in more than DAR's options: {listed}."
+    return warnings
+
+
+def _record(project: Project, run: RunResults, case: Keyed) -> Record | None:
+    try:
+        path = project.find_generation(run.name, case)
+        return read_record(path) if path else None
+    except InputError:  # The scores can be compared even where a record is too new to read.
+        return None
+
+
+def _differences(one: Record, other: Record) -> Iterator[str]:
+    # A model is known by its content, but in a version 1 record only by its path.
+    model = "model_fingerprint" if "model_fingerprint" in one and "model_fingerprint" in other else "model"
+    if one.get(model) != other.get(model):
+        names = one.get("model"), other.get("model")
+        yield _pair("model", *names) if names[0] != names[1] else f"the weights in {names[0]}"
+    for name in ("runtime", "dtype", "quantize"):
+        if one.get(name) != other.get(name):
+            yield _pair(name, one.get(name), other.get(name))
+    if one.get("run_seed") != other.get("run_seed"):
+        yield _pair("seed", one.get("run_seed"), other.get("run_seed"))
+    elif one.get("seed") != other.get("seed"):
+        yield "the seed"
+    settings, other_settings = one.get("settings") or {}, other.get("settings") or {}
+    for name in settings | other_settings:
+        values = settings.get(name), other_settings.get(name)
+        # A record lacks the settings that were added after it was made. They count only where they are switched on.
+        if values[0] != values[1] and ((name in settings and name in other_settings) or any(v is True for v in values)):
+            yield _pair(name, *values)
+    yield from (f"the {name}" for name in ("prompt", "references") if one.get(name) != other.get(name))
+
+
+def _pair(name: str, value: Any, other: Any) -> str:
+    return f"{name} ({excerpt(repr(value), 120)} and {excerpt(repr(other), 120)})"

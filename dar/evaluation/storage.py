@@ -1,0 +1,146 @@
+"""Results folders: `<results root>/<name>/<name>_<date>_<time>/`. Each evaluation adds one and changes none."""
+
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import chain
+from pathlib import Path
+
+import filelock
+
+import dar
+from dar.documents import read_stored
+from dar.errors import InputError
+from dar.evaluation.results import VERSION, CaseResult, Summary, Totals, by_task
+from dar.evaluation.text_report import text_report
+from dar.evaluation.verdicts import read_answer
+from dar.judge.answers import Answer, UnreadableError
+from dar.judge.replies import now
+from dar.suites.base import CaseKey, SavedJudgment, Suite
+from dar.suites.project import visible_entries
+
+_STAMP = "%Y%m%d_%H%M%S"
+
+
+@dataclass(frozen=True)
+class RunResults:
+    """Both lists are empty before the run is judged."""
+
+    name: str  # Its folder of generations.
+    label: str  # What tables call it.
+    folders: list[Path]
+    results: list[CaseResult]
+
+    def scored(self) -> dict[CaseKey, CaseResult]:
+        return {result.key: result for result in self.results if result.status == "scored"}
+
+
+def load_results(suite: Suite, name_or_folder: str) -> RunResults:
+    """A results folder given by its path, or for a name each task from the newest folder that judged it."""
+    if len(Path(name_or_folder).parts) > 1 or (Path(name_or_folder) / "judgments").is_dir():
+        folder = Path(name_or_folder).resolve()
+        stamped = re.fullmatch(r"(.+)_\d{8}_\d{6}", folder.name)
+        name = stamped[1] if stamped else folder.parent.name
+        return RunResults(name, folder.name, [folder], _read_judged(suite, folder, name, suite.tasks))
+    name = Path(name_or_folder).name
+    folders, results, wanted = [], [], list(suite.tasks)
+    for _, folder in sorted(_stamped_folders(suite.project.results_folder(name), name), reverse=True):
+        found = _read(suite, folder, name, wanted)
+        if judged := {result.task for result in found if result.status != "missing"}:
+            folders.append(folder)
+            results += [result for result in found if result.task in judged]
+            wanted = [task for task in wanted if task not in judged]
+    return RunResults(name, name, folders, sorted(results, key=lambda result: suite.position(result.key)))
+
+
+def write_results(suite: Suite, name: str, results: Sequence[CaseResult]) -> RunResults:
+    """The new folder appears whole or not at all. The caller holds `exclusive`."""
+    cases = sorted(results, key=lambda result: suite.position(result.key))
+    tasks = {task: Totals.of(group) for task, group in by_task(cases).items()}
+    summary = Summary(
+        dar_version=dar.__version__, name=name, created=now(), total=Totals.of(cases), tasks=tasks, cases=cases
+    )
+    files = chain(
+        suite.result_files(name, summary.created, cases),
+        ((f"judgments/{each.task}/{each.id}/{name}_error.txt", f"{each.error}\n") for each in cases if each.error),
+        [(f"reports/{name}_report.txt", text_report(suite, summary))],
+        [(f"reports/{name}_summary.json", summary.model_dump_json(indent=1))],
+    )
+    parent = suite.project.results_folder(name)
+    # Later than every other, even within one second or after a change of time zone: the newest is told by its name.
+    stamp = max([datetime.now(), *(time + timedelta(seconds=1) for time, _ in _stamped_folders(parent, name))])
+    partial = parent / ".partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        for relative, text in files:
+            (partial / relative).parent.mkdir(parents=True, exist_ok=True)
+            (partial / relative).write_bytes(text.encode(errors="replace"))
+        return RunResults(name, name, [partial.rename(parent / f"{name}_{stamp:{_STAMP}}")], cases)
+    except OSError as error:
+        raise InputError(f"{parent}: cannot be written ({error.strerror}). Saved replies are kept.") from error
+
+
+def rescore(suite: Suite, name: str, folder: Path, tasks: Sequence[str] | None) -> RunResults:
+    """Writes a new results folder from `folder`, which may be just the name of one of `name`'s, and asks no judge."""
+    parent = suite.project.results_folder(name)
+    results = _read_judged(suite, folder if folder.exists() else parent / folder, name, suite.select_tasks(tasks))
+    judged = {result.key for result in results}
+    suite.allow_outside_refs = True  # The cases are only counted: no reference is opened.
+    with suppress(InputError):  # The judgments are enough, even where the data set is gone.
+        results += [CaseResult.missing(case.key) for case in suite.read_cases(tasks)[0] if case.key not in judged]
+    with exclusive(parent):
+        return write_results(suite, name, results)
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Two evaluations of one name would pay for every reply twice."""
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(NotImplementedError):  # Some cluster file systems have no locks.
+            lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(f"Another evaluation is writing to {folder}. Wait for it to end.") from None
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be written ({error.strerror}).") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _read_judged(suite: Suite, folder: Path, name: str, tasks: Sequence[str]) -> list[CaseResult]:
+    results = _read(suite, folder, name, tasks)
+    if all(result.status == "missing" for result in results):
+        raise InputError(f"{folder} is not a run folder of {name}: it has no judgments/<task>/<case id>/{name}.json.")
+    return results
+
+
+def _read(suite: Suite, folder: Path, name: str, tasks: Sequence[str]) -> list[CaseResult]:
+    present = dict.fromkeys(task for task in tasks if (folder / "judgments" / task).is_dir())
+    summary = folder / f"reports/{name}_summary.json"
+    if present and summary.exists():
+        return [result for result in read_stored(summary, Summary, VERSION).cases if result.task in present]
+    return [_from_saved(suite, saved) for task in present for saved in suite.saved_judgments(folder, name, task)]
+
+
+def _from_saved(suite: Suite, saved: SavedJudgment) -> CaseResult:
+    try:
+        readings = {kind: read_answer(kind, saved.questions, Answer(reply)) for kind, reply in saved.replies.items()}
+        result = (
+            CaseResult.failed(saved.key, saved.error) if saved.error else CaseResult.scored(suite, saved.key, readings)
+        )
+    except UnreadableError as error:
+        result = CaseResult.failed(saved.key, f"The saved judgment is unreadable: {error}.")
+    result.official_overall = saved.official_overall
+    return result
+
+
+def _stamped_folders(parent: Path, name: str) -> Iterator[tuple[datetime, Path]]:
+    for folder in visible_entries(parent):
+        with suppress(ValueError):
+            yield datetime.strptime(folder.name.removeprefix(f"{name}_"), _STAMP), folder

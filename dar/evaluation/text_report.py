@@ -1,0 +1,35 @@
+"""`<name>_report.txt`: the official evaluator's report, with added lines for coverage, the judge and failures."""
+
+from dar.errors import printable
+from dar.evaluation.results import Summary, Totals, judges_of, prompts_of
+from dar.suites import Suite
+
+
+def text_report(suite: Suite, summary: Summary) -> str:
+    rule = "=" * 80
+    lines = [rule, f"{suite.title} Evaluation Report", f"Model: {summary.name}", rule, ""]
+    lines += [
+        "Overall Statistics:",
+        f"  Total Cases Evaluated: {summary.total.scored}",
+        f"  Average Overall Score: {_out_of_100(summary.total)}",
+        f"  Coverage: {summary.total.coverage()}",
+        f"  Judge: {'; '.join(judges_of(summary.cases)) or 'not recorded'}",
+        f"  Prompts: {'; '.join(prompts_of(summary.cases)) or 'not recorded'}",
+        "",
+        "Performance by Task Type:",
+        "-" * 80,
+    ]
+    for task, totals in sorted(summary.tasks.items()):
+        lines += ["", f"{task}:", f"  Cases: {totals.scored}", f"  Avg Overall: {_out_of_100(totals)}"]
+        lines.append(f"  Coverage: {totals.coverage()}")
+        lines += [f"  Range: [{totals.lowest:.2f}, {totals.highest:.2f}]"] if totals.scored else []
+        lines += ["  Dimension Scores:"] if totals.dimensions else []
+        lines += [f"    {key} ({suite.dimension_names[key]}): {x:.2f}/1" for key, x in totals.dimensions.items()]
+    if summary.total.failed:
+        lines += ["", "Failed Cases:"]
+        lines += [f"  {result.task}/{result.id}: {result.error}" for result in summary.cases if result.error]
+    return printable("\n".join([*lines, "", rule, ""]))
+
+
+def _out_of_100(totals: Totals) -> str:
+    return "none" if totals.mean is None else f"{totals.mean:.2f}/100"

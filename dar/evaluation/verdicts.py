@@ -1,0 +1,69 @@
+"""The verdict or the rating that a suite's prompt asks for, read from the judge's answer."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from dar.errors import printable
+from dar.judge.answers import Answer, JsonObject, UnreadableError, agreed, as_text, truth
+from dar.suites.base import Question, Rating, Verdict
+from dar.text import excerpt
+
+_LABELLED_SCORE = re.compile(r"[*\s]*score[*\s]*[:=][*\s]*(\d+(?:\.\d+)?)(?:\s*/\s*10)?[*.\s]*", re.IGNORECASE)
+
+
+def read_answer(kind: str, questions: Sequence[Question], answer: Answer) -> Any:
+    return read_verdict(questions, answer) if kind == "checkpoints" else read_rating(answer)
+
+
+def read_verdict(questions: Sequence[Question], answer: Answer) -> Verdict:
+    ids = [question.id for question in questions]
+    answer.require_parsed(*ids)
+    wrapped = [each for each in answer.fields.all("checkpoint_results", "checkpoints") if isinstance(each, JsonObject)]
+    found = {id_: [_pass(id_, value) for each in [*wrapped, answer.fields] for value in each.all(id_)] for id_ in ids}
+    missing = [id_ for id_ in ids if not found[id_]]
+    if missing == ids:
+        raise UnreadableError(f"it holds no checkpoint verdicts: {excerpt(answer.text, 120)!r}")
+    if missing:
+        raise UnreadableError(f"it has no verdict for {', '.join(missing)}")
+    hard = answer.remark("hard_constraint_results")
+    flags = answer.remark("flags") or []
+    return Verdict(
+        passes={id_: agreed(id_, found[id_]) for id_ in ids},
+        hard_constraints={
+            printable(name): met
+            for name, value in (hard.items() if isinstance(hard, dict) else ())
+            if (met := truth(value)) is not None
+        },
+        rationale=as_text(answer.remark("rationale_short")),
+        flags=[as_text(flag) for flag in (flags if isinstance(flags, list) else [flags])],
+    )
+
+
+def read_rating(answer: Answer) -> Rating:
+    answer.require_parsed("score")
+    labelled = None if answer.cut_off else _LABELLED_SCORE.fullmatch(answer.text)
+    scores = [labelled[1]] if labelled else answer.fields.all("score")
+    if not scores:
+        raise UnreadableError(f"it holds no score: {excerpt(answer.text, 120)!r}")
+    return Rating(
+        score=agreed("score", map(_score, scores)),
+        reasoning=as_text(answer.remark("reasoning")),
+        matches_positive=bool(truth(answer.remark("matches_positive"))),
+        matches_negative=bool(truth(answer.remark("matches_negative"))),
+    )
+
+
+def _pass(id_: str, value: Any) -> bool:
+    if (passed := truth(value)) is None:
+        raise UnreadableError(f"{id_} is {excerpt(json.dumps(value), 60)}, neither a pass nor a fail")
+    return passed
+
+
+def _score(value: Any) -> float:
+    if isinstance(value, str) and re.fullmatch(r"\s*\d+(\.\d+)?\s*", value):
+        value = float(value.strip())
+    if type(value) not in (int, float) or not 0 <= value <= 10:
+        raise UnreadableError(f"the score is {excerpt(json.dumps(value), 60)}, not a number from 0 to 10")
+    return float(value)

@@ -1,0 +1,171 @@
+"""`dar compare`."""
+
+import csv
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from dar.evaluation.comparison import paired_difference
+from dar.evaluation.results import CaseResult
+from dar.records import save_picture
+from dar.suites.micon.rubric import TASKS
+from tests.bench import OBJECT, STORY, edit, scored
+
+
+@pytest.fixture
+def two_runs(bench):
+    """`on` gains 12 in three object cases and loses 4 in a story. Its last case failed."""
+    bench.store("off", [*(scored(OBJECT, number, ["A_check_1"]) for number in range(4)), scored(STORY, 1)])
+    failed = CaseResult.failed((OBJECT, "case_0003"), "No reply.")
+    bench.store("on", [*(scored(OBJECT, number) for number in range(3)), failed, scored(STORY, 1, ["A_check_1"])])
+
+
+def table(bench, *runs):
+    finished = bench.dar("compare", *runs, "--format", "csv")
+    return {row[0]: row[1:] for row in csv.reader(finished.out.splitlines())}
+
+
+def test_it_covers_the_shared_cases_weighted_by_case(bench, two_runs):
+    rows = table(bench, "off", "on")
+    assert rows[OBJECT] == ["3", "88.0000", "100.0000", "12.0000", "12.0000", "12.0000"]
+    assert rows[STORY] == ["1", "100.0000", "96.0000", "-4.0000", "", ""]
+    assert rows[TASKS[1]] == ["0", "", "", "", "", ""]
+    assert rows["average"][:4] == ["4", "91.0000", "99.0000", "8.0000"]
+
+
+def test_the_terminal_table_says_what_was_left_out(bench, two_runs):
+    finished = bench.dar("compare", "off", "on")
+    assert finished.status == 0
+    assert "Average 91.00 99.00 +8.00 [+0.00, +12.00] 4" in " ".join(finished.out.split())
+    assert "too few" in finished.out
+    assert "4 of 5 cases scored, 1 failed (with those as 0 the mean is 79.20)" in finished.err
+
+
+def test_output_in_a_legacy_code_page_escapes_what_it_lacks(bench, two_runs):
+    bench.store("进", [scored(OBJECT, 0)])
+    command = [sys.executable, "-m", "dar", "compare", "off", "进", "--root", bench.root]
+    assert b"\\u8fdb" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+
+
+def test_markdown_and_latex_have_the_papers_columns_and_keep_names_as_text(bench):
+    name = "=a_b|c&50%"
+    bench.store("off", [scored(TASKS[2], 1, ["A_check_1"]), scored(TASKS[3], 1)])
+    bench.store(name, [scored(TASKS[2], 1), scored(TASKS[3], 1)])
+    markdown = bench.dar("compare", "off", name, "--format", "markdown").out.splitlines()
+    assert markdown[0] == "| Model | Object | Spatial | Attribute | Component | FG/BG | Story | Average |"
+    assert markdown[2] == "| off | - | - | 100.00 | 88.00 | - | - | 94.00 |"
+    assert markdown[3].startswith(r"| =a\_b\|c\&50% | ")
+    latex = bench.dar("compare", "off", name, "--format", "latex").out
+    assert r"=a\_b\textbar{}c\&50\% & -- & -- & $100.00$ & $100.00$ & -- & -- & $100.00$ \\" in latex
+    assert r"95 \% interval" in latex
+    assert table(bench, "off", name)["task"][2] == f"'{name}"
+
+
+def test_the_interval_is_paired_and_agrees_with_normal_theory():
+    generator = np.random.default_rng(1)
+    first = generator.uniform(0, 100, 1043)
+    gains = generator.normal(1, 5, 1043)
+    difference = paired_difference(first, first + gains)
+    half_width = 1.96 * gains.std() / np.sqrt(1043)
+    assert difference.interval == pytest.approx((gains.mean() - half_width, gains.mean() + half_width), abs=0.015)
+    assert difference.excludes_zero
+    assert difference == paired_difference(first, first + gains)
+    assert not paired_difference(first, first + gains - gains.mean()).excludes_zero
+
+
+@pytest.mark.parametrize(("gains", "reading"), [(25, "more than noise"), (1, "may be noise")])
+def test_it_says_whether_the_gain_is_more_than_noise(bench, gains, reading):
+    bench.store("off", [scored(OBJECT, number, ["A_check_1"] * (number < gains)) for number in range(30)])
+    bench.store("on", [scored(OBJECT, number) for number in range(30)])
+    assert reading in bench.dar("compare", "off", "on").out
+
+
+def test_each_task_comes_from_its_newest_run_unless_a_folder_is_given(bench):
+    oldest = bench.store("demo", [scored(OBJECT, 1, "all"), scored(STORY, 1)])
+    bench.store("demo", [scored(OBJECT, 1), CaseResult.missing((STORY, "case_0001"))])
+    assert table(bench, oldest, "demo")["average"][:3] == ["2", "50.0000", "100.0000"]
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        (lambda bench: None, ""),
+        (lambda bench: bench.set_defaults(temperature=0.7), "The judges differ"),
+        (lambda bench: edit(bench.case_file, "goal: Every", "goal: Each"), "The prompts differ in 1 request"),
+        (lambda bench: Image.new("RGB", (8, 8)).save(bench.picture), "1 picture of demo changed after judging"),
+    ],
+)
+def test_it_warns_when_the_runs_are_not_comparable(bench, judge, change, warning):
+    bench.copy_generations("other")
+    bench.evaluate()
+    change(bench)
+    bench.evaluate(name="other")
+    warnings = bench.dar("compare", "demo", "other").err.splitlines()
+    assert [warning in line for line in warnings] == [True] * bool(warning)
+
+
+def test_runs_that_are_unjudged_or_share_nothing_are_errors(bench):
+    bench.store("off", [scored(OBJECT, 1)])
+    bench.store("on", [scored(OBJECT, 2)])
+    for other, cause in [("on", "No case has a score in every run"), ("demo", "dar evaluate demo")]:
+        finished = bench.dar("compare", "off", other)
+        assert finished.status == 2
+        assert cause in finished.err
+
+
+RECORD = {
+    "model": "/weights",
+    "model_fingerprint": "aa",
+    "dtype": "float32",
+    "run_seed": 0,
+    "seed": 11,
+    "dar": None,
+    "settings": {"num_inference_steps": 50},
+    "prompt": "A cat.",
+    "device": "cpu",
+}
+
+
+def record_runs(bench, changes):
+    for name, record in (("off", RECORD), ("on", RECORD | {"dar": {"gamma": 0.15}} | changes)):
+        bench.store(name, [scored(OBJECT, 1), scored(OBJECT, 2)])
+        for number in (1, 2):
+            kept = {key: value for key, value in record.items() if value != "absent"}
+            save_picture(bench.generations / name / OBJECT / f"case_000{number}.png", Image.new("RGB", (8, 8)), kept)
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"model": "/moved", "device": "cuda"}, None),
+        ({"model_fingerprint": "absent", "settings": {"num_inference_steps": 50, "added_since": 0.05}}, None),
+        ({"run_seed": 1, "seed": 12}, "seed (0 and 1)"),
+        ({"settings": {"num_inference_steps": 20}}, "num_inference_steps (50 and 20)"),
+        ({"settings": {"num_inference_steps": 50, "think": True}}, "think (None and True)"),
+        ({"model_fingerprint": "bb"}, "the weights in /weights"),
+        ({"model_fingerprint": "absent", "model": "/other"}, "model ('/weights' and '/other')"),
+        ({"dtype": "bfloat16", "prompt": "A dog."}, "dtype ('float32' and 'bfloat16'); the prompt"),
+    ],
+)
+def test_it_says_what_differs_besides_dars_options(bench, changes, said):
+    record_runs(bench, changes)
+    finished = bench.dar("compare", "off", "on")
+    warnings = [line for line in finished.err.splitlines() if "DAR's options" in line]
+    assert warnings == [f"Warning: off and on differ in more than DAR's options: {said}."] * bool(said)
+    assert ("cannot be put down to DAR" in finished.out) == bool(said)
+
+
+def test_every_format_and_the_report_say_so(bench, tmp_path):
+    record_runs(bench, {"run_seed": 1})
+    for table_format in ("markdown", "latex", "csv"):
+        finished = bench.dar("compare", "off", "on", "--format", table_format)
+        assert "seed (0 and 1)" in finished.err and ("seed (0 and 1)" in finished.out) == (table_format != "csv")
+    for _ in ("judged", "not judged"):
+        bench.dar("report", "off", "on", "--out", tmp_path / "report.html")
+        assert (tmp_path / "report.html").read_text("utf-8").count("seed (0 and 1)") == 1
+        shutil.rmtree(bench.project.results_root, ignore_errors=True)

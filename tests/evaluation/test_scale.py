@@ -1,0 +1,58 @@
+"""Work and memory follow the number of cases. They are counted here, and timed in `benchmarks/judge.py`."""
+
+import cProfile
+import os
+import pstats
+import tracemalloc
+
+import pytest
+
+from dar.evaluation.comparison import compare_runs
+from dar.evaluation.storage import RunResults, load_results
+from tests.bench import OBJECT, scored
+from tests.judge.server import verdict
+
+
+def peak_memory(job):
+    tracemalloc.start()
+    try:
+        return job(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_ten_thousand_cases_are_compared_in_bounded_memory(bench):
+    def run(name, result):
+        return RunResults(name, name, [], [result.model_copy(update={"id": str(number)}) for number in range(10_000)])
+
+    runs = [run("off", scored(OBJECT, 1, ["A_check_1"])), run("on", scored(OBJECT, 1))]
+    comparison, peak = peak_memory(lambda: compare_runs(bench.suite, runs))
+    assert (comparison.columns[-1].cases, comparison.columns[-1].differences[0].interval) == (10_000, (12, 12))
+    assert peak < 50e6  # A table of 10,000 resamples of them would take 800 MB.
+
+
+def test_each_further_case_costs_the_same_to_read_store_and_compare(bench):
+    def calls(count):
+        bench.add_cases(count)
+        with cProfile.Profile() as profile:
+            cases, _ = bench.suite.read_cases([OBJECT])
+            bench.store(f"run{count}", [scored(OBJECT, number) for number in range(len(cases))])
+            compare_runs(bench.suite, [load_results(bench.suite, f"run{count}")] * 2)
+        return pstats.Stats(profile).total_calls
+
+    _, few, more, most = map(calls, (1, 20, 80, 320))
+    assert (most - more) / 240 == pytest.approx((more - few) / 60, rel=0.02)
+
+
+def test_only_the_pictures_in_flight_are_in_memory(bench, judge):
+    def script(request):
+        judge.requests.clear()
+        return verdict(request)
+
+    judge.script = script
+    bench.evaluate()  # Imports what it needs.
+    bench.reference.write_bytes(bench.reference.read_bytes() + os.urandom(500_000))
+    bench.add_cases(40)
+    finished, peak = peak_memory(lambda: bench.evaluate("--concurrency", 2))
+    assert "41 requests sent" in finished.out
+    assert peak < 15e6  # Kept, the 41 encoded references would take 27 MB.

@@ -1,0 +1,3 @@
+from tests.bench import bench, judge
+
+__all__ = ["bench", "judge"]
