@@ -1,7 +1,7 @@
 """Where a host's tokens are in one attention call, and where its sampler is. Plain data, shared with the models."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,9 @@ class Span:
     def tokens(self) -> int:
         return self.stop - self.start
 
+    def shifted(self, rows: int) -> "Span":
+        return Span(self.start + rows, self.stop + rows, self.image, self.grid)
+
 
 @dataclass(frozen=True, init=False)
 class Layout:
@@ -71,6 +74,25 @@ class Step:
     index: int
     count: int
     time: float
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One guidance branch's way through the joint layers, as a host describes it to a patch.
+
+    Attributes:
+        layouts: One for all batch rows, or one for each. The built-in models give the target in key rows too: where
+            they attend with fewer queries than keys, the queries are the last rows.
+        time: Flow time, as a number or a tensor, for all rows or each. The exact time of `step` replaces it.
+        keys: How many keys each attention call must have, if known.
+        branch: From 0, the prompted one. By default, passes at one time are counted.
+    """
+
+    layouts: Layout | Sequence[Layout]
+    time: Any
+    keys: int | None = None
+    step: Step | None = None
+    branch: int | None = None
 
 
 def spans_from_grids(start: int, grids: Iterable[tuple[int, int]]) -> list[Span]:
