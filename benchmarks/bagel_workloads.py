@@ -17,26 +17,24 @@ from PIL import Image
 from torch import Tensor
 
 import dar
+from benchmarks.bagel_shims import import_upstream, running_on, use_pytorch_attention
 from benchmarks.harness import Workload
 from benchmarks.weights import fill_randomly, random_like
 from dar.errors import InputError
-from dar.models.bagel.checkpoint import Sizes
-from dar.models.bagel.context import Context
-from dar.models.bagel.denoiser import Denoiser
-from dar.models.bagel.guidance import FULL, NO_IMAGE, NO_TEXT, guide
-from dar.models.bagel.names import model_name
-from dar.models.bagel.prefill import EncodedPicture, prefill
-from dar.models.bagel.resize import Fit
-from dar.models.bagel.settings import Settings
-from dar.models.bagel.transformer import BagelTransformer
-from dar.models.bagel.vae import PIXELS_PER_TOKEN
-from dar.run.upstream_bagel_code import empty_model
+from dar.layout import Step
+from dar.models.bagel.conditioning import FULL, NO_IMAGE, NO_TEXT, BagelConditioning, EncodedPicture, prefill
+from dar.models.bagel.layers import Context
+from dar.models.bagel.loading import Sizes, model_name
+from dar.models.bagel.model import BagelTransformer
+from dar.models.bagel.pipeline import BagelPipeline
+from dar.models.bagel.settings import PIXELS_PER_TOKEN, Resize, Settings
+from dar.models.bagel.upstream import empty_model
 
 _BRANCHES = (FULL, NO_TEXT, NO_IMAGE)
 _PROMPT = list(range(4, 68))
 _MARKERS = {"bos_token_id": 0, "eos_token_id": 1, "start_of_image": 2, "end_of_image": 3}
 _QUARTER = {"hidden_size": 896, "intermediate_size": 4736, "num_attention_heads": 7, "num_key_value_heads": 1}
-_VIT_FIT = Fit(980, 224, 14)
+_VIT_RESIZE = Resize(980, 224, 14)
 # Upstream's class cannot be built without these two.
 _TINY_VIT = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
 _TINY_VAE = {"widths": (32,), "blocks": 1, "channels": 16}
@@ -44,14 +42,15 @@ _TINY_VAE = {"widths": (32,), "blocks": 1, "channels": 16}
 
 @dataclass(frozen=True)
 class _Step:
-    denoiser: Denoiser
+    pipeline: BagelPipeline
+    conditioning: BagelConditioning
     latents: Tensor
     size: int
     references: int
 
     @torch.no_grad()
     def run(self) -> Tensor:
-        return guide(self.denoiser.velocities(self.latents, 1.0, _BRANCHES), Settings())
+        return self.pipeline.guided_velocity(self.conditioning, self.latents[None], Step(0, 49, 0.0))[0]
 
 
 @torch.no_grad()
@@ -107,7 +106,7 @@ def _built_in_step(transformer: Any, size: int, references: int, device: torch.d
     def tokens(side: int, width: int) -> tuple[Tensor, tuple[int, int]]:
         return torch.randn(side * side, width, device=device, dtype=dtype), (side, side)
 
-    side, vit_side = size // PIXELS_PER_TOKEN, _VIT_FIT.size((size, size))[0] // _VIT_FIT.stride
+    side, vit_side = size // PIXELS_PER_TOKEN, _VIT_RESIZE.size((size, size))[0] // _VIT_RESIZE.stride
     config = transformer.config
     pictures = [
         EncodedPicture(tokens(side, config.patch_dim), tokens(vit_side, config.hidden_size)) for _ in range(references)
@@ -116,16 +115,15 @@ def _built_in_step(transformer: Any, size: int, references: int, device: torch.d
     text = [_MARKERS["bos_token_id"], *_PROMPT, _MARKERS["eos_token_id"]]
     contexts = prefill(transformer, [*pictures, text], markers, _BRANCHES)
     latents, grid = tokens(side, config.patch_dim)
-    return _Step(Denoiser(transformer, contexts, grid, markers), latents.float(), size, references)
+    conditioning = BagelConditioning(contexts, grid, markers, Settings())
+    return _Step(BagelPipeline(transformer, None, None, None), conditioning, latents.float(), size, references)
 
 
 def _upstream_workload(checkout: Path, step: _Step, device: torch.device, dtype: torch.dtype) -> Workload:
-    from tests.bagel.upstream_shims import import_upstream, running_on, use_pytorch_attention
-
     code = import_upstream(checkout)
     if device.type != "cuda" or dtype == torch.float32:
         use_pytorch_attention()
-    model = _upstream_model(code, step.denoiser.transformer, device, dtype)
+    model = _upstream_model(code, step.pipeline.transformer, device, dtype)
     with running_on(device, dtype):
         arguments = _upstream_arguments(code, model, step)
     noise = arguments["packed_init_noises"] = step.latents.cpu()
@@ -141,7 +139,7 @@ def _upstream_workload(checkout: Path, step: _Step, device: torch.device, dtype:
 
 def _upstream_model(code: Any, transformer: Any, device: torch.device, dtype: torch.dtype) -> Any:
     config = {name: value for name, value in transformer.config.items() if not name.startswith("_")}
-    vit = _TINY_VIT | {"patch_size": _VIT_FIT.stride, "grid_side": _VIT_FIT.longest // _VIT_FIT.stride}
+    vit = _TINY_VIT | {"patch_size": _VIT_RESIZE.stride, "grid_side": _VIT_RESIZE.longest // _VIT_RESIZE.stride}
     model = empty_model(code, Sizes(config, vit, _TINY_VAE))
     del model.language_model.lm_head
     shared = transformer.state_dict(prefix="transformer.")
@@ -163,7 +161,7 @@ def _upstream_arguments(code: Any, model: Any, step: _Step) -> dict[str, Any]:
         SimpleNamespace(encode=lambda pixels: torch.zeros(1, _TINY_VAE["channels"], size // 8, size // 8)),
         SimpleNamespace(encode=lambda text: _PROMPT),
         transform(size, size, PIXELS_PER_TOKEN, max_pixels=size * size),
-        transform(_VIT_FIT.longest, _VIT_FIT.shortest, _VIT_FIT.stride),
+        transform(_VIT_RESIZE.longest, _VIT_RESIZE.shortest, _VIT_RESIZE.stride),
         _MARKERS,
     )
     with dar.apply(model):  # The patch has to see a context being filled. What it learns stays with the context.
@@ -173,7 +171,7 @@ def _upstream_arguments(code: Any, model: Any, step: _Step) -> dict[str, Any]:
         full = inferencer.update_context_text("", deepcopy(no_text))
         no_image = inferencer.update_context_text("", inferencer.init_gen_context())
     for branch, context in zip(_BRANCHES, (full, no_text, no_image), strict=True):
-        _copy_cache(step.denoiser.contexts[branch], context["past_key_values"])
+        _copy_cache(step.conditioning.contexts[branch], context["past_key_values"])
     inferencer.decode_image = lambda latents, size: None
     guidance = {name: value for name, value in vars(settings).items() if name.startswith("cfg_")}
     with mock.patch.object(model, "generate_image") as generate_image:

@@ -10,13 +10,14 @@ from torch import Tensor
 import dar
 from benchmarks.harness import Workload
 from benchmarks.weights import fill_randomly
-from dar.layout import spans_from_grids
-from dar.models.omnigen2.guidance import Guidance
-from dar.models.omnigen2.rope import position_ids, rotations
+from dar.layout import Step, spans_from_grids
+from dar.models.omnigen2.conditioning import OmniGen2Conditioning
+from dar.models.omnigen2.layers import position_ids, rotations
+from dar.models.omnigen2.model import OmniGen2Transformer
+from dar.models.omnigen2.pipeline import OmniGen2Pipeline
 from dar.models.omnigen2.settings import Settings
-from dar.models.omnigen2.transformer import OmniGen2Transformer
+from dar.models.omnigen2.upstream import import_checkout
 from dar.patches.handle import patch_on
-from dar.run.upstream_omnigen2 import import_checkout
 
 _QUARTER = {"hidden_size": 720, "num_attention_heads": 6, "num_kv_heads": 2}
 _TEXT_TOKENS, _TIME = 50, 0.25
@@ -73,7 +74,8 @@ def _one_step(
     latents, *references = torch.randn(shape, device=device, dtype=dtype)
     prompt, negative = torch.randn(2, 1, _TEXT_TOKENS, ours.config.text_feat_dim, device=device, dtype=dtype)
     settings, time = Settings(), torch.tensor([_TIME], dtype=dtype)
-    guidance = Guidance(ours, prompt, negative, references, settings)
+    conditioning = OmniGen2Conditioning(prompt, negative, references, settings, [_TIME, 1.0], (size, size))
+    pipeline, step = OmniGen2Pipeline(ours, None, None, None), Step(0, settings.steps, _TIME)
     mask = torch.ones(1, _TEXT_TOKENS, dtype=torch.long, device=device)
     if mask.is_meta:  # It holds no values, and upstream reads the text's length from it.
         mask.sum = lambda *_, **__: torch.tensor([_TEXT_TOKENS])
@@ -87,7 +89,7 @@ def _one_step(
         text_scale, image_scale = settings.text_guidance_scale, settings.image_guidance_scale
         return nothing + image_scale * (pictures - nothing) + text_scale * (full - pictures)
 
-    return [lambda: guidance.velocity(latents[None], time), upstream_step]
+    return [lambda: pipeline.guided_velocity(conditioning, latents[None], step), upstream_step]
 
 
 def _one_layer(

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from torch.nn import functional as F
 
 import dar
-from tests.omnigen2.golden import Case, load
+from tests.models.omnigen2.golden import Case, load
 from tests.support import DATA, host_reads, oracle, pixels
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dar.demo.scenes import INSTRUCTIONS, Pair, Scene
-from dar.models.omnigen2.pipeline import CHAT_TEMPLATE
-from dar.models.omnigen2.transformer import OmniGen2Transformer
+from dar.models.omnigen2.conditioning import CHAT_TEMPLATE
+from dar.models.omnigen2.model import OmniGen2Transformer
 from training.autoencoder import CHANNELS
 from training.loop import minimise
 

@@ -4,7 +4,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Qwen2Config, Qwen2Model
 
 from dar.demo.scenes import INSTRUCTIONS
-from dar.models.omnigen2.pipeline import CHAT_TEMPLATE
+from dar.models.omnigen2.conditioning import CHAT_TEMPLATE
 
 _UNKNOWN = "<|unknown|>"
 

@@ -2,17 +2,15 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 
 from dar.errors import InputError, UnsupportedError
-from dar.files import MEGABYTE, read_text
-from dar.models import bagel, omnigen2
-from dar.models.weights import list_tensors, read_config, weight_files
-
-OMNIGEN2, BAGEL = "OmniGen2", "BAGEL"
+from dar.models.registry import INDEX_FILES, MODELS
+from dar.models.weights import list_tensors, read_config
 
 _MINIATURE = "miniature"
 _MINIATURE_FOLDER = Path(__file__).parents[1] / "demo" / _MINIATURE
@@ -25,26 +23,28 @@ _MINIATURE_SETTINGS = {
     "num_inference_steps": 8,
     "text_guidance_scale": 1.0,
 }
-_TOP_FILES = ["model_index.json", "llm_config.json"]
-_TEXT_SUFFIXES = (".json", ".txt", ".jinja")
+# Of a diffusers pipeline's parts. Variants such as model.fp16.safetensors would double the download.
+_PART_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*model.safetensors", "*model-*-of-?????.safetensors")
 
 
 def identify(model: str | os.PathLike[str]) -> str:
-    """OMNIGEN2, BAGEL or the name of a diffusers pipeline class. Fetches no weights."""
-    folder = fetch(model, _TOP_FILES)
-    if (folder / "llm_config.json").is_file():
-        return BAGEL
+    """A key of `MODELS`, or the name of a diffusers pipeline class. Fetches no weights."""
+    folder = fetch(model, INDEX_FILES)
+    if name := next((name for name, built_in in MODELS.items() if built_in.recognises(folder)), None):
+        return name
     if not (folder / "model_index.json").is_file():
         raise UnsupportedError(
             f"{model} has neither model_index.json (OmniGen2, diffusers) nor llm_config.json (BAGEL). "
             "Name the checkpoint's top folder, or a hub id such as OmniGen2/OmniGen2."
         )
-    index = read_config(folder / "model_index.json")
-    name = str(index.get("_class_name"))
-    return OMNIGEN2 if "OmniGen2" in name or "mllm" in index else name
+    return str(read_index(model).get("_class_name"))
 
 
-def fetch(model: str | os.PathLike[str], patterns: list[str], **hub_options: Any) -> Path:
+def read_index(model: str | os.PathLike[str]) -> dict[str, Any]:
+    return read_config(fetch(model, INDEX_FILES) / "model_index.json")
+
+
+def fetch(model: str | os.PathLike[str], patterns: Sequence[str], **hub_options: Any) -> Path:
     """The local folder, after downloading the files that match `patterns` if `model` is a hub id."""
     if folder := local_folder(model):
         return folder
@@ -52,7 +52,7 @@ def fetch(model: str | os.PathLike[str], patterns: list[str], **hub_options: Any
     if os.path.lexists(model) or not isinstance(model, str) or name.count("/") != 1 or name[0] in "./~":
         raise InputError(f"{model} is not a folder. Name a checkpoint's folder, or a hub id such as OmniGen2/OmniGen2.")
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, **hub_options))
+        return Path(snapshot_download(name, allow_patterns=list(patterns), **hub_options))
     except Exception as error:  # Which HTTP library's errors come through depends on the hub client's version.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(f"{model} is not a folder, and downloading it from the hub failed: {reason}") from error
@@ -67,7 +67,7 @@ def local_folder(model: str | os.PathLike[str]) -> Path | None:
 
 def _is_miniature(model: object) -> bool:
     """The user's own checkpoint of that name comes first."""
-    return model == _MINIATURE and not any(Path(_MINIATURE, name).is_file() for name in _TOP_FILES)
+    return model == _MINIATURE and not any(Path(_MINIATURE, name).is_file() for name in INDEX_FILES)
 
 
 def default_settings(model: str | os.PathLike[str]) -> dict[str, Any]:
@@ -75,41 +75,33 @@ def default_settings(model: str | os.PathLike[str]) -> dict[str, Any]:
     return dict(_MINIATURE_SETTINGS) if _is_miniature(model) else {}
 
 
-def download(model: str | os.PathLike[str]) -> Path:
-    """The local folder with all the files that the model needs."""
-    kind = identify(model)
-    if kind in (OMNIGEN2, BAGEL):
-        return fetch(model, (omnigen2 if kind == OMNIGEN2 else bagel).HUB_FILES)
-    endings = (*_TEXT_SUFFIXES, ".model")
-    folder = fetch(model, [f"{part}/*{end}" for part in components(fetch(model, _TOP_FILES)) for end in endings])
-    # Not the variants, such as model.fp16.safetensors, which would double the download.
-    names = ("model.safetensors", "model-*-of-?????.safetensors")
-    return fetch(model, [f"{part}/*{name}" for part in components(folder) for name in names])
+def components(model: str | os.PathLike[str]) -> dict[str, list[str]]:
+    """The library and class of each part of a diffusers pipeline."""
+    return {
+        name: part
+        for name, part in read_index(model).items()
+        if isinstance(part, list) and len(part) == 2 and all(part)
+    }
 
 
-def components(folder: Path) -> dict[str, list[str]]:
-    """The library and class of each part that model_index.json lists."""
-    index = read_config(folder / "model_index.json")
-    return {name: entry for name, entry in index.items() if isinstance(entry, list) and len(entry) == 2 and all(entry)}
+def download(model: str | os.PathLike[str]) -> tuple[Path, Sequence[str]]:
+    """The local folder with all that the model needs, and patterns of the files that decide its pictures."""
+    if built_in := MODELS.get(identify(model)):
+        return fetch(model, built_in.files + built_in.upstream_files), built_in.files
+    patterns = ["model_index.json", *(f"{part}/{name}" for part in components(model) for name in _PART_FILES)]
+    return fetch(model, patterns), patterns
 
 
 def fingerprint(model: str | os.PathLike[str]) -> str:
     """A hash of the configs, the tokenizer and a sample of every tensor, whatever the folder is called and however the
     tensors are sharded. A hub id is downloaded first. A change to a few values of a large tensor can pass unseen."""
-    folder, kind = download(model), identify(model)
-    if kind == BAGEL:
-        texts = [folder / name for name in ("llm_config.json", "vit_config.json", "tokenizer.json")]
-        weights = {name: [folder / name] for name in ("ema.safetensors", "ae.safetensors")}
-    else:
-        parts = [folder / name for name in sorted(omnigen2.PARTS if kind == OMNIGEN2 else components(folder))]
-        texts = [folder / "model_index.json"]
-        texts += [path for part in parts for path in sorted(part.glob("[!.]*")) if path.suffix in _TEXT_SUFFIXES]
-        weights = {part.name: weight_files(part) for part in parts if any(part.glob("*.safetensors"))}
-    digest = hashlib.sha256()
-    for path in texts:
-        if ".index." not in path.name:
-            digest.update(f"{path.relative_to(folder).as_posix()}\n{read_text(path, 100 * MEGABYTE)}".encode())
-    for part, files in weights.items():
-        for name, tensor in sorted(list_tensors(files).items()):
-            digest.update(f"{part}/{name} {tensor.dtype} {tensor.shape}".encode() + tensor.sample())
-    return digest.hexdigest()[:32]
+    folder, patterns = download(model)
+    hashes = []
+    for path in {path for pattern in patterns for path in folder.glob(pattern) if not path.name.startswith(".")}:
+        part, contents = path.parent.relative_to(folder), {}
+        if path.suffix == ".safetensors":
+            contents = {f"{name} {one.dtype} {one.shape}": one.sample() for name, one in list_tensors([path]).items()}
+        elif ".index." not in path.name:
+            contents = {path.name: path.read_bytes().replace(b"\r\n", b"\n")}  # Git may change line ends.
+        hashes += [hashlib.sha256(f"{part}/{name}".encode() + data).digest() for name, data in contents.items()]
+    return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()[:32]

@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 from torch import nn
 
-from tests.bagel.upstream_shims import packed_attention as flash_attn_varlen_func
+from benchmarks.bagel_shims import packed_attention as flash_attn_varlen_func
 
 TABLE_SIDE = 16
 

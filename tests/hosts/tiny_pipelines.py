@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from tests.hosts.tiny import transformer
-from tests.omnigen2.golden import CHECKPOINT
+from tests.models.omnigen2.golden import CHECKPOINT
 
 DECODER = {
     "vocab_size": 448,

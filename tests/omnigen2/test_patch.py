@@ -6,7 +6,7 @@ import torch
 
 import dar
 from dar.models.omnigen2 import layers
-from tests.omnigen2.golden import CALL, LATENTS, Case, load
+from tests.models.omnigen2.golden import CALL, LATENTS, Case, load
 from tests.support import GraphCounter, assert_within, distance, noise_picture
 
 BATCH, RUN = Case("padded_batch"), Case("two_refs")

@@ -14,7 +14,7 @@ import dar
 from dar.cli.generate import _setting
 from dar.models.omnigen2.pipeline import OmniGen2Pipeline
 from dar.run.painter import Painter
-from tests.omnigen2.golden import CHECKPOINT
+from tests.models.omnigen2.golden import CHECKPOINT
 from tests.support import ROOT, noise_picture, pixels, run_dar, sample_project
 
 SMALL = ["--device=cpu", "--set=height=32", "--set=width=32", "--set=num_inference_steps=2"]

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from dar.run import team
-from tests.omnigen2.golden import CHECKPOINT
+from tests.models.omnigen2.golden import CHECKPOINT
 from tests.run.test_generate import SMALL, made
 from tests.support import ROOT, run_dar, sample_project
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from dar.records import is_damaged, why_outdated
 from dar.run.painter import Painter
 from dar.trace import Trace
-from tests.omnigen2.golden import CHECKPOINT
+from tests.models.omnigen2.golden import CHECKPOINT
 from tests.run.test_generate import SMALL, STORY, made, record
 from tests.support import DATA, noise_picture, pixels, run_dar, sample_project
 

@@ -11,8 +11,8 @@ from diffusers import AutoencoderKL
 from transformers import AutoTokenizer, Qwen2Config, Qwen2Model
 
 from dar.errors import InputError
+from dar.models.omnigen2.model import OmniGen2Transformer
 from dar.models.omnigen2.pipeline import OmniGen2Pipeline
-from dar.models.omnigen2.transformer import OmniGen2Transformer
 from dar.models.placement import Placement
 from dar.models.weights import match_weights, read_config, weight_files
 
@@ -29,7 +29,7 @@ _DECODER_SIZES = (
 )
 
 
-def load_omnigen2(folder: Path, placement: Placement) -> OmniGen2Pipeline:
+def load(folder: Path, placement: Placement) -> OmniGen2Pipeline:
     schedule = read_config(folder / "scheduler" / "scheduler_config.json")
     tokenizer = _load_tokenizer(folder / "processor")
     with init_empty_weights():

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import ConfigDict, Field, field_validator
 from pydantic.dataclasses import dataclass
 
 from dar.errors import InputError
-from dar.models.common import check_output_size
+from dar.images import check_size
 
 MAX_REFERENCES = 5
 DEFAULT_SIDE = 1024
@@ -48,8 +49,17 @@ class Settings:
             raise ValueError("the start must not come after the end")
         return ends
 
-    def __post_init__(self) -> None:
-        check_output_size(self.height or DEFAULT_SIDE, self.width or DEFAULT_SIDE)
+    @property
+    def steps(self) -> int:
+        return self.num_inference_steps
+
+    @staticmethod
+    def for_steps(steps: int) -> dict[str, int]:
+        return {"num_inference_steps": steps}
+
+    def check(self, sizes: Sequence[tuple[int, int]], folder: Path | None) -> None:
+        """What can be refused before the weights load."""
+        self.output_sizes(self.reference_sizes(sizes))
 
     def reference_sizes(self, sizes: Sequence[tuple[int, int]], token_side: int = TOKEN_SIDE) -> list[tuple[int, int]]:
         """What the VAE sees of each reference. Raises if OmniGen2 cannot take them."""
@@ -64,9 +74,10 @@ class Settings:
         self, references: Sequence[tuple[int, int]], token_side: int = TOKEN_SIDE
     ) -> tuple[tuple[int, int], tuple[int, int]]:
         """The size that is generated, and the size that it is then resized to."""
+        asked = (self.height or DEFAULT_SIDE, self.width or DEFAULT_SIDE)
+        check_size(asked[1], asked[0], "The output")
         if self.align_res and len(references) == 1:
             return references[0], references[0]
-        asked = (self.height or DEFAULT_SIDE, self.width or DEFAULT_SIDE)
         return self._fit("The output", asked, token_side), asked
 
     def _fit(self, name: str, size: tuple[int, int], token_side: int, limit: float = 1.0) -> tuple[int, int]:
@@ -78,11 +89,6 @@ class Settings:
                 "Use a larger or less narrow picture."
             )
         return height, width
-
-    def guided(self, step: int) -> bool:
-        return (
-            self.text_guidance_scale > 1 and self.cfg_range[0] <= step / self.num_inference_steps <= self.cfg_range[1]
-        )
 
 
 def flow_times(steps: int, latent_pixels: int, shifted: bool) -> list[float]:

@@ -1,0 +1,244 @@
+"""A layer of BAGEL's language model, and the keys and values that the layers keep."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from diffusers.models.attention import AttentionModuleMixin
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dar.layout import Span
+from dar.linear import Linear
+from dar.models.attention import attend
+from dar.models.bagel.settings import Grid
+
+# Think mode appends one row at a time, and should not copy the cache for each.
+_SPARE_ROWS = 512
+
+
+class Cache:
+    """Each layer's keys and values as one (2, rows, kv heads, dim) tensor on that layer's device."""
+
+    def __init__(self) -> None:
+        self._layers: dict[int, Tensor] = {}
+
+    def read(self, layer: int, rows: int) -> Tensor:
+        return self._layers[layer][:, :rows]
+
+    def extend(self, layer: int, kept: int, rows: int, like: Tensor) -> Tensor:
+        """A view of the first `kept` rows, followed by `rows` more for the caller to fill."""
+        stored = self._layers.get(layer)
+        if stored is None or stored.shape[1] < kept + rows:
+            grown = like.new_empty(2, kept + rows + _SPARE_ROWS, *like.shape[-2:])
+            if kept:
+                grown[:, :kept] = self.read(layer, kept)
+            self._layers[layer] = grown
+        return self.read(layer, kept + rows)
+
+
+@dataclass(frozen=True)
+class Context:
+    """The first `length` rows of a cache.
+
+    Reading more gives a longer context on the same cache, so an earlier one is a view that costs nothing. Reading
+    from an earlier one again overwrites the rows after it.
+
+    Attributes:
+        position: The rotary position of whatever comes next.
+        references: The rows of each picture's VAE and ViT tokens, without their markers.
+    """
+
+    cache: Cache = field(default_factory=Cache)
+    length: int = 0
+    position: int = 0
+    references: tuple[Span, ...] = ()
+
+
+def rope_factors(positions: Tensor, head_dim: int, theta: float) -> Tensor:
+    """(rows,) positions -> (rows, 1, 2 * head_dim) in float32: the factors of a head, then of its swapped halves."""
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32, device=positions.device) / head_dim
+    angles = positions[:, None, None].float() * (1 / theta**exponents)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos, -sin, sin], dim=-1)
+
+
+def apply_rope(heads: Tensor, rotation: Tensor) -> Tensor:
+    first, second = heads.chunk(2, dim=-1)
+    swapped = torch.cat([second, first], dim=-1)
+    cos, sin = rotation.chunk(2, dim=-1)
+    return (heads * cos).addcmul_(swapped, sin).to(heads.dtype)
+
+
+class BeforeAttention(nn.Module):
+    """(rows, width) -> query, key and value, each (rows, its heads, head_dim).
+
+    This and `AfterAttention` hold nearly all weights and are what `compile_blocks` compiles. They see rows of tokens
+    and nothing of caches, branches or layer numbers, so one graph serves every layer, expert and picture.
+    """
+
+    def __init__(self, width: int, heads: int, kv_heads: int, eps: float) -> None:
+        super().__init__()
+        self.head_dim = width // heads
+        self.input_layernorm = nn.RMSNorm(width, eps)
+        self.q_proj = Linear(width, width)
+        self.k_proj = Linear(width, kv_heads * self.head_dim)
+        self.v_proj = Linear(width, kv_heads * self.head_dim)
+        self.q_norm = nn.RMSNorm(self.head_dim, eps)
+        self.k_norm = nn.RMSNorm(self.head_dim, eps)
+
+    def forward(self, hidden: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        hidden = self.input_layernorm(hidden)
+        query, key, value = (
+            project(hidden).unflatten(1, (-1, self.head_dim)) for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        return apply_rope(self.q_norm(query), rotation), apply_rope(self.k_norm(key), rotation), value
+
+
+class AfterAttention(nn.Module):
+    """Adds the attention's result, and then the MLP's, to (rows, width) tokens."""
+
+    def __init__(self, width: int, mlp_width: int, eps: float) -> None:
+        super().__init__()
+        self.o_proj = Linear(width, width, bias=False)
+        self.post_attention_layernorm = nn.RMSNorm(width, eps)
+        self.gate_proj = Linear(width, mlp_width, bias=False)
+        self.up_proj = Linear(width, mlp_width, bias=False)
+        self.down_proj = Linear(mlp_width, width, bias=False)
+
+    def forward(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        hidden = self.o_proj(attended).add_(hidden)
+        normed = self.post_attention_layernorm(hidden)
+        gated = F.silu(self.gate_proj(normed), inplace=True).mul_(self.up_proj(normed))
+        return self.down_proj(gated).add_(hidden)
+
+
+@dataclass
+class Batch:
+    """One block of tokens after each of `contexts`. Denoising steps with the same branches reuse it.
+
+    Attributes:
+        rows: How many tokens of a block go to the base expert and, if any do, to the generation expert. The latter
+            lie between the base expert's two markers.
+        text: The tokens have consecutive positions and see only earlier ones. A picture's share one and see all.
+        kept: The block joins its context's cache.
+    """
+
+    contexts: tuple[Context, ...]
+    rows: tuple[int, ...]
+    head_dim: int
+    theta: float
+    text: bool = False
+    kept: bool = True
+    # By device, because a device map spreads the layers over several.
+    _rotations: dict[torch.device, list[Tensor]] = field(default_factory=dict)
+    _buffers: dict[torch.device, Tensor] = field(default_factory=dict)
+
+    def rotations(self, device: torch.device) -> list[Tensor]:
+        """Each expert's rotary factors, context after context."""
+        if device not in self._rotations:
+            self._rotations[device] = [self._rotation(rows, device) for rows in self.rows]
+        return self._rotations[device]
+
+    def keys_and_values(self, context: Context, layer: int, like: Tensor) -> Tensor:
+        """(2, rows, kv heads, dim): the context's rows, then room for the block's.
+
+        A block that is not kept gets a copy, in one buffer that all layers, branches and steps reuse. So whatever
+        happens to the keys in a denoising call never reaches the cache.
+        """
+        if self.kept:
+            return context.cache.extend(layer, context.length, sum(self.rows), like)
+        if like.device not in self._buffers:
+            longest = max(each.length for each in self.contexts) + sum(self.rows)
+            self._buffers[like.device] = like.new_empty(2, longest, *like.shape[-2:])
+        joined = self._buffers[like.device][:, : context.length + sum(self.rows)]
+        if context.length:
+            joined[:, : context.length] = context.cache.read(layer, context.length)
+        return joined
+
+    def _rotation(self, rows: int, device: torch.device) -> Tensor:
+        offsets = torch.arange(rows, device=device) * int(self.text)
+        return rope_factors(torch.cat([offsets + each.position for each in self.contexts]), self.head_dim, self.theta)
+
+
+class BagelAttnProcessor:
+    _attention_backend: Any = None  # Set by diffusers' `set_attention_backend`.
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+        return attend(query, key, value, causal=causal, backend=self._attention_backend)
+
+
+class BagelAttention(nn.Module, AttentionModuleMixin):
+    """The attention of one block after one context, on (1, tokens, heads, dim). The block's keys come last."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.processor = BagelAttnProcessor()
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *, causal: bool, branch: int | None) -> Tensor:
+        """`branch` is for hooks: the context's place in a denoising batch, or None if the keys are the cache's own."""
+        return self.processor(query, key, value, causal and query.shape[1] > 1)  # A lone token needs no mask.
+
+
+class BagelLayer(nn.Module):
+    """Two experts, one for text and ViT tokens (base) and one for latents (generation), that share one attention.
+
+    Each expert's tokens stay in one tensor, guidance branch after branch, so that a step reads every weight once.
+    Only attention runs branch by branch, because the contexts differ in length.
+    """
+
+    def __init__(self, index: int, width: int, mlp_width: int, heads: int, kv_heads: int, eps: float) -> None:
+        super().__init__()
+        self.index = index
+        self.before = nn.ModuleList(BeforeAttention(width, heads, kv_heads, eps) for _ in range(2))
+        self.attention = BagelAttention()
+        self.after = nn.ModuleList(AfterAttention(width, mlp_width, eps) for _ in range(2))
+
+    def forward(self, streams: list[Tensor], batch: Batch) -> list[Tensor]:
+        """`streams` holds the (rows, width) tokens of the base expert and, if it has any, of the generation expert."""
+        projected = _per_expert(self.before, streams, batch.rotations(streams[0].device))
+        blocks = [self._attend(projected, batch, branch) for branch in range(len(batch.contexts))]
+        if len(streams) == 1:
+            attended = blocks
+        else:
+            markers = torch.cat([row for block in blocks for row in (block[:1], block[-1:])])
+            attended = [markers, torch.cat([block[1:-1] for block in blocks])]
+        return _per_expert(self.after, streams, attended)
+
+    def _attend(self, projected: list[tuple[Tensor, ...]], batch: Batch, branch: int) -> Tensor:
+        query, key, value = (_in_order(kind, batch, branch) for kind in zip(*projected, strict=True))
+        context = batch.contexts[branch]
+        keys, values = batch.keys_and_values(context, self.index, like=key[0])
+        torch.cat(key, out=keys[context.length :])
+        torch.cat(value, out=values[context.length :])
+        attended = self.attention(
+            torch.cat(query)[None], keys[None], values[None], causal=batch.text, branch=None if batch.kept else branch
+        )
+        return attended[0].flatten(1)
+
+
+def _per_expert(blocks: nn.ModuleList, streams: list[Tensor], extras: list[Tensor]) -> list[Any]:
+    # For the compiler: it tunes its kernels on the first call, which should not be the base expert's two markers, and
+    # it compiles again for a tensor that is a view, which a detached one is not.
+    experts = reversed(range(len(streams)))
+    return [blocks[expert](streams[expert].detach(), extras[expert].detach()) for expert in experts][::-1]
+
+
+def _in_order(streams: Sequence[Tensor], batch: Batch, branch: int) -> list[Tensor]:
+    """Views of one branch's tokens, as they follow one another in its block."""
+    base, *generated = (each.narrow(0, branch * rows, rows) for each, rows in zip(streams, batch.rows, strict=True))
+    return [base[:1], *generated, base[1:]] if generated else [base]
+
+
+class PositionTable(nn.Module):
+    """Adds the stored vector of each patch's place. A picture uses the top left corner of the square table."""
+
+    def __init__(self, side: int, width: int) -> None:
+        super().__init__()
+        self.side = side
+        self.weight = nn.Parameter(torch.zeros(side * side, width))
+
+    def forward(self, tokens: Tensor, grid: Grid) -> Tensor:
+        corner = self.weight.unflatten(0, (self.side, self.side))[: grid[0], : grid[1]]
+        return (tokens.unflatten(0, grid) + corner).flatten(0, 1)

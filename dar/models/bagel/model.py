@@ -1,0 +1,205 @@
+"""BAGEL's language model, the three kinds of token block that it takes, and its ViT."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from diffusers import ConfigMixin, ModelMixin
+from diffusers.configuration_utils import register_to_config
+from diffusers.models.embeddings import TimestepEmbedding
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.models.siglip.modeling_siglip import SiglipEncoder, SiglipVisionConfig
+
+from dar.layout import Layout, Pass, Span, Step
+from dar.models.bagel.layers import BagelLayer, Batch, Context, PositionTable
+from dar.models.bagel.settings import Grid
+from dar.models.bagel.vae import to_patches
+
+_TIME_FREQUENCIES = 128
+
+
+@dataclass(frozen=True)
+class Text:
+    """Token ids to read after `context`."""
+
+    context: Context
+    ids: Tensor
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Picture number `image` to read after `context`: its latent patches or, if not `latent`, its ViT tokens."""
+
+    context: Context
+    tokens: Tensor
+    grid: Grid
+    markers: Tensor
+    image: int
+    latent: bool
+
+
+@dataclass(frozen=True)
+class Target:
+    """The noisy latent patches of the picture being made, after each context of `batch`."""
+
+    batch: Batch
+    latents: Tensor
+    grid: Grid
+    markers: Tensor
+    timestep: float
+    step: Step | None = None
+
+
+class LatentEmbedding(nn.Module):
+    def __init__(self, patch_dim: int, width: int, grid_side: int) -> None:
+        super().__init__()
+        self.vae2llm = nn.Linear(patch_dim, width)
+        self.time = TimestepEmbedding(2 * _TIME_FREQUENCIES, width)
+        self.position = PositionTable(grid_side, width)
+
+    def forward(self, patches: Tensor, grid: Grid, timestep: float) -> Tensor:
+        steps = torch.arange(_TIME_FREQUENCIES, dtype=torch.float32, device=patches.device)
+        angles = timestep * torch.exp(steps * (-math.log(10_000) / _TIME_FREQUENCIES))
+        time = self.time(torch.cat([angles.cos(), angles.sin()])[None].to(patches.dtype))
+        return self.position(self.vae2llm(patches) + time, grid)
+
+
+class BagelTransformer(ModelMixin, ConfigMixin):
+    """The defaults are those of BAGEL-7B-MoT. `lm_head` is left out: only think mode needs it."""
+
+    _no_split_modules: ClassVar[list[str]] = ["BagelLayer", "LatentEmbedding"]
+    _repeated_blocks: ClassVar[list[str]] = ["BeforeAttention", "AfterAttention"]
+
+    @register_to_config
+    def __init__(
+        self,
+        vocab_size: int = 152064,
+        hidden_size: int = 3584,
+        intermediate_size: int = 18944,
+        num_hidden_layers: int = 28,
+        num_attention_heads: int = 28,
+        num_key_value_heads: int = 4,
+        rms_norm_eps: float = 1e-6,
+        rope_theta: float = 1e6,
+        max_position_embeddings: int = 32768,
+        patch_dim: int = 64,
+        grid_side: int = 64,
+    ) -> None:
+        super().__init__()
+        self.embed_tokens = nn.Embedding(vocab_size, hidden_size)
+        self.embed_latents = LatentEmbedding(patch_dim, hidden_size, grid_side)
+        self.layers = nn.ModuleList(
+            BagelLayer(index, hidden_size, intermediate_size, num_attention_heads, num_key_value_heads, rms_norm_eps)
+            for index in range(num_hidden_layers)
+        )
+        self.norm = nn.RMSNorm(hidden_size, rms_norm_eps)
+        self.norm_moe_gen = nn.RMSNorm(hidden_size, rms_norm_eps)
+        self.llm2vae = nn.Linear(hidden_size, patch_dim)
+
+    def forward(self, block: Text | Reference | Target) -> tuple[Context, Tensor] | Context | Tensor:
+        """The one way in, because offload hooks bring the weights only for `forward`.
+
+        Returns:
+            For a `Text`, the longer context and the last token's final state. For a `Reference`, the longer
+            context. For a `Target`, the velocities in float32: (contexts, patches, patch_dim).
+        """
+        if isinstance(block, Target):
+            return self._velocities(block)
+        return self._read_text(block) if isinstance(block, Text) else self._read_reference(block)
+
+    def passes(self, block: Text | Reference | Target) -> list[Pass]:
+        """Tells a patch where the tokens of `forward(block)` are, in each branch. Only a `Target` is denoised."""
+        if not isinstance(block, Target):
+            return []
+        passes = []
+        for branch, context in enumerate(block.batch.contexts):
+            target = Span(context.length + 1, context.length + 1 + len(block.latents), grid=block.grid)
+            passes.append(
+                Pass(Layout(target, context.references), 1 - block.timestep, target.stop + 1, block.step, branch)
+            )
+        return passes
+
+    def target_batch(self, contexts: Sequence[Context], grid: Grid) -> Batch:
+        return self._batch(contexts, (2, grid[0] * grid[1]), kept=False)
+
+    def _read_text(self, text: Text) -> tuple[Context, Tensor]:
+        context, count = text.context, len(text.ids)
+        (hidden,) = self._run([self.embed_tokens(text.ids)], self._batch([context], (count,), text=True))
+        longer = replace(context, length=context.length + count, position=context.position + count)
+        return longer, self.norm(hidden[-1])
+
+    def _read_reference(self, reference: Reference) -> Context:
+        context, markers = reference.context, self.embed_tokens(reference.markers)
+        tokens = reference.tokens.to(markers)
+        if reference.latent:
+            streams = [markers, self.embed_latents(tokens, reference.grid, 0.0)]
+        else:
+            streams = [torch.cat([markers[:1], tokens, markers[1:]])]
+        self._run(streams, self._batch([context], tuple(len(stream) for stream in streams)))
+        span = Span(context.length + 1, context.length + 1 + len(tokens), reference.image, reference.grid)
+        return Context(context.cache, span.stop + 1, context.position + 1, (*context.references, span))
+
+    def _velocities(self, target: Target) -> Tensor:
+        branches = len(target.batch.contexts)
+        markers = self.embed_tokens(target.markers)
+        tokens = self.embed_latents(target.latents.to(markers), target.grid, target.timestep)
+        _, hidden = self._run([markers.repeat(branches, 1), tokens.repeat(branches, 1)], target.batch)
+        return self.llm2vae(self.norm_moe_gen(hidden)).unflatten(0, (branches, -1)).float()
+
+    def _batch(
+        self, contexts: Sequence[Context], rows: tuple[int, ...], text: bool = False, kept: bool = True
+    ) -> Batch:
+        head_dim = self.config.hidden_size // self.config.num_attention_heads
+        return Batch(tuple(contexts), rows, head_dim, self.config.rope_theta, text, kept)
+
+    def _run(self, streams: list[Tensor], batch: Batch) -> list[Tensor]:
+        for layer in self.layers:
+            streams = layer(streams, batch)
+        return streams
+
+
+class BagelVision(ModelMixin, ConfigMixin):
+    """transformers' SigLIP encoder, between an embedding for any aspect ratio and the connector to the LM."""
+
+    _no_split_modules: ClassVar[list[str]] = ["SiglipEncoderLayer"]
+
+    @register_to_config
+    def __init__(
+        self,
+        hidden_size: int = 1152,
+        intermediate_size: int = 4304,
+        num_hidden_layers: int = 26,
+        num_attention_heads: int = 16,
+        patch_size: int = 14,
+        layer_norm_eps: float = 1e-6,
+        hidden_act: str = "gelu_pytorch_tanh",
+        grid_side: int = 70,
+        output_size: int = 3584,
+    ) -> None:
+        super().__init__()
+        encoder = SiglipVisionConfig(
+            hidden_size=hidden_size,
+            intermediate_size=intermediate_size,
+            num_hidden_layers=num_hidden_layers,
+            num_attention_heads=num_attention_heads,
+            layer_norm_eps=layer_norm_eps,
+            hidden_act=hidden_act,
+            attn_implementation="sdpa",
+        )
+        self.patch_embedding = nn.Linear(3 * patch_size**2, hidden_size)
+        self.position_embedding = PositionTable(grid_side, hidden_size)
+        self.encoder = SiglipEncoder(encoder)
+        self.post_layernorm = nn.LayerNorm(hidden_size, layer_norm_eps)
+        self.fc1 = nn.Linear(hidden_size, output_size)
+        self.fc2 = nn.Linear(output_size, output_size)
+        self.vit_pos_embed = PositionTable(grid_side, output_size)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Grid]:
+        """(3, height, width) -> (patches, output_size) and the patches' grid."""
+        patches, grid = to_patches(pixels.to(self.post_layernorm.weight.dtype), self.config.patch_size)
+        hidden = self.position_embedding(self.patch_embedding(patches), grid)
+        features = self.post_layernorm(self.encoder(hidden[None])[0][0])
+        return self.vit_pos_embed(self.fc2(F.gelu(self.fc1(features), approximate="tanh")), grid), grid

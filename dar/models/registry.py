@@ -1,0 +1,52 @@
+"""The table of built-in models. To add one, give it a row and a folder with the same modules as the others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from dar.models.weights import read_config
+
+
+@dataclass(frozen=True)
+class BuiltInModel:
+    """
+    Attributes:
+        recognises: Whether a folder holds this model, told from the files in `INDEX_FILES`.
+        files: Patterns of the checkpoint's files that decide its pictures.
+        upstream_files: What upstream's code needs besides, so that one download serves both.
+    """
+
+    package: str
+    recognises: Callable[[Path], bool]
+    files: tuple[str, ...]
+    upstream_files: tuple[str, ...] = ()
+
+    def module(self, name: str) -> Any:
+        """Imported on use: upstream's environments run `upstream` beside a diffusers that is too old for `model`."""
+        return import_module(f"dar.models.{self.package}.{name}")
+
+
+def _is_omnigen2(folder: Path) -> bool:
+    index = read_config(folder / "model_index.json") if (folder / "model_index.json").is_file() else {}
+    return "OmniGen2" in str(index.get("_class_name")) or "mllm" in index
+
+
+INDEX_FILES = ("model_index.json", "llm_config.json")
+MODELS = {
+    "BAGEL": BuiltInModel(
+        "bagel",
+        lambda folder: (folder / "llm_config.json").is_file(),
+        ("llm_config.json", "vit_config.json", "tokenizer.json", "ema.safetensors", "ae.safetensors"),
+        ("tokenizer_config.json", "vocab.json", "merges.txt"),
+    ),
+    "OmniGen2": BuiltInModel(
+        "omnigen2",
+        _is_omnigen2,
+        (
+            *("model_index.json", "scheduler/*.json", "processor/*.json", "processor/*.txt", "processor/*.jinja"),
+            *(f"{part}/*.{suffix}" for part in ("transformer", "vae", "mllm") for suffix in ("json", "safetensors")),
+        ),
+    ),
+}

@@ -1,0 +1,63 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import dar
+from dar.models.adapters import adapter_for
+from dar.models.checkpoints import fingerprint
+from tests.hosts.tiny_pipelines import pipeline
+
+KLEIN = "Flux2KleinPipeline"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("klein")
+    pipeline(KLEIN).save_pretrained(folder)
+    return folder
+
+
+def adapter(folder, name=KLEIN, **index):
+    (folder / "model_index.json").write_text(json.dumps({"_class_name": name, **index}))
+    return adapter_for(folder, device="cpu")
+
+
+@pytest.mark.parametrize("part", ["text_encoder", "transformer", "vae"])
+@pytest.mark.parametrize("fault", ["missing", "left over"])
+def test_missing_and_left_over_weights_are_refused(saved, tmp_path, part, fault):
+    folder = shutil.copytree(saved, tmp_path / "copy")
+    assert fingerprint(folder) == fingerprint(saved)
+    path = next((folder / part).glob("*.safetensors"))
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    name = max(name for name in tensors if name.endswith(".weight"))
+    if fault == "missing":
+        del tensors[name]
+    else:
+        tensors[name.replace(".weight", ".scale_weight")] = torch.ones(1)
+    save_file(tensors, path, {"format": "pt"})
+    assert fingerprint(folder) != fingerprint(saved)
+    with pytest.raises(dar.DARError, match=f"weight: {fault}"):
+        adapter_for(folder, device="cpu").load()
+
+
+def test_settings_are_read_as_diffusers_means_them(tmp_path):
+    klein = adapter(tmp_path)
+    for given, read in (([1, 2], (1, 2)), (1, (1,))):
+        assert klein.settings({"text_encoder_out_layers": given})["text_encoder_out_layers"] == read
+    assert adapter(tmp_path, "QwenImageEditPlusPipeline").settings({})["negative_prompt"] == " "
+    assert adapter(tmp_path, "FluxKontextPipeline").settings({})["negative_prompt"] is None
+    with pytest.raises(dar.DARError, match="80 megapixels"):
+        klein.settings({"height": 9000, "width": 10000})
+    with pytest.raises(dar.DARError, match="Unicode"):
+        klein.generate(None, "caf\udce9", [], torch.Generator(), {})
+
+
+def test_distilled_klein_gets_a_hint_unless_the_steps_are_set(tmp_path, recwarn):
+    klein = adapter(tmp_path, is_distilled=True)
+    klein.check(klein.settings({"num_inference_steps": 8}), [])
+    assert not [one for one in recwarn if "distilled" in str(one.message)]
+    with pytest.warns(UserWarning, match="num_inference_steps=4"):
+        klein.check(klein.settings({}), [])
