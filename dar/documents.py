@@ -30,9 +30,7 @@ class Document(pydantic.BaseModel):
     def _tidy_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        tidy = {tidy_key(key): value for key, value in data.items()}
-        cls._check_keys(list(tidy))
-        return {key: value for key, value in tidy.items() if value is not None}
+        return {tidy_key(key): value for key, value in data.items() if value is not None}
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
@@ -42,20 +40,19 @@ class Document(pydantic.BaseModel):
             raise ValueError(f"holds half of a character ({printable(half[0])}). Remove it, or type the whole one")
         return value
 
-    @classmethod
-    def _check_keys(cls, keys: list[str]) -> None:
-        """Unknown keys are accepted."""
 
-
-class Settings(Document):
+class ConfigSection(Document):
     """A map of optional settings, where a mistyped key would silently leave the default in force."""
 
+    @pydantic.model_validator(mode="before")
     @classmethod
-    def _check_keys(cls, keys: list[str]) -> None:
+    def _refuse_typos(cls, data: Any) -> Any:
+        keys = list(map(tidy_key, data)) if isinstance(data, dict) else []
         absent = [name for name in cls.model_fields if name not in keys]
         for key in keys:
             if key not in cls.model_fields and (meant := difflib.get_close_matches(key, absent, 1, cutoff=0.85)):
                 raise ValueError(f"unknown key `{key}`; did you mean `{meant[0]}`?")
+        return data
 
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)

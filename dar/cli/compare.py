@@ -18,7 +18,7 @@ class TableFormat(str, Enum):
 
 
 def compare(
-    first: Annotated[str, typer.Argument(help="The baseline: a name that was evaluated, or a run folder's path.")],
+    first: Annotated[str, typer.Argument(help="The baseline: a name that was evaluated, or a results folder's path.")],
     second: Annotated[str, typer.Argument(help="The run to hold against it. Differences are SECOND minus FIRST.")],
     root: Root = None,
     table_format: Annotated[TableFormat, typer.Option("--format", help="How to print it.")] = TableFormat.table,

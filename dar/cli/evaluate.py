@@ -33,7 +33,7 @@ def evaluate(
     timeout: Annotated[float | None, typer.Option(help="Seconds a try. Default: the config's, else 600.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Ask again even where a reply is saved.")] = False,
     from_run: Annotated[
-        Path | None, typer.Option(help="Score this run folder, such as an official one, and ask no judge.")
+        Path | None, typer.Option(help="Score this results folder, such as an official one, and ask no judge.")
     ] = None,
     allow_outside_refs: AllowOutsideRefs = False,
     skip_invalid: Annotated[
@@ -89,11 +89,8 @@ def _probe(evaluation: "Evaluation", name: str | None) -> bool:
         client.judge, start = replace(judge, retries=0), time.monotonic()
         case, problem = evaluation.probe(client, name)
         print(printable(f"One request with {counted(len(case.references) + 1, 'picture')}, for {case.task}/{case.id}."))
-        print(
-            f"No readable reply. {problem}"
-            if problem
-            else f"The reply was readable ({time.monotonic() - start:.1f} s)."
-        )
+        seconds = time.monotonic() - start
+        print(f"No readable reply. {problem}" if problem else f"The reply was readable ({seconds:.1f} s).")
     print("Dry run: nothing was written.")
     return all(client.readable for client in evaluation.clients.values())
 
@@ -158,9 +155,8 @@ def _show(run: "RunResults", sent: int, reused: int) -> dict[str, str]:
         rows.append([title, number(totals.mean), f"{totals.scored}/{totals.expected}", *failures])
     print_table(rows)
     print(f"{total.coverage()}. {counted(sent, 'request')} sent, {reused} answered from saved replies.")
-    if total.failed and (
-        scores := [each.official_overall for each in run.results if each.official_overall is not None]
-    ):
+    scores = [each.official_overall for each in run.results if each.official_overall is not None]
+    if total.failed and scores:
         figure = f"{sum(scores) / len(scores):.2f} over {counted(len(scores), 'case')}"
         print(f"By the official evaluator's own reading, which gives some failed cases a score: {figure}.")
     print(printable(f"Results: {run.folders[0]}"))

@@ -12,7 +12,7 @@ from dar.errors import printable
 
 def report(
     names: Annotated[
-        list[str], typer.Argument(help="Folders of generations, or paths of run folders. The first is the baseline.")
+        list[str], typer.Argument(help="Runs, by name or by a results folder's path. The first is the baseline.")
     ],
     root: Root = None,
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),

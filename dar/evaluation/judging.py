@@ -175,10 +175,8 @@ class Evaluation:
         return result
 
     def _request(self, case: Case, prompt: JudgePrompt, picture: Path) -> JudgeRequest:
-        judge = self._client_for[case.task].judge.identity
-        return JudgeRequest(
-            prompt.kind, judge, prompt.system, prompt.text, [*prompt.references, picture], prompt.as_png
-        )
+        judge, pictures = self._client_for[case.task].judge.identity, [*prompt.references, picture]
+        return JudgeRequest(prompt.kind, judge, prompt.system, prompt.text, pictures, prompt.as_png)
 
 
 def _size(case: Case) -> tuple[bool, int, int]:

@@ -116,7 +116,7 @@ def exclusive(folder: Path) -> Iterator[None]:
 def _read_judged(suite: Suite, folder: Path, name: str, tasks: Sequence[str]) -> list[CaseResult]:
     results = _read(suite, folder, name, tasks)
     if all(result.status == "missing" for result in results):
-        raise InputError(f"{folder} is not a run folder of {name}: it has no judgments/<task>/<case id>/{name}.json.")
+        raise InputError(f"{folder} is not a results folder of {name}: it has no judgments/<task>/<id>/{name}.json.")
     return results
 
 

@@ -89,9 +89,8 @@ def truth(value: Any) -> bool | None:
 
 
 def as_text(value: Any) -> str:
-    return (
-        "" if value is None else printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
-    )
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return "" if value is None else printable(text)
 
 
 def _after_reasoning(text: str, cut_off: bool) -> str:

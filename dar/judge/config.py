@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import pydantic
 
-from dar.documents import Settings, read_yaml
+from dar.documents import ConfigSection, read_yaml
 from dar.errors import InputError
 
 DEFAULT_CONCURRENCY = 16
@@ -101,7 +101,7 @@ def _request_fields(fields: dict[str, Any]) -> dict[str, Any]:
 _ExtraBody = Annotated[dict[str, pydantic.JsonValue], pydantic.AfterValidator(_request_fields)]
 
 
-class _Defaults(Settings):
+class _Defaults(ConfigSection):
     temperature: pydantic.NonNegativeFloat = 0.1
     max_tokens: pydantic.PositiveInt = 800
     retries: pydantic.NonNegativeInt = 2
@@ -110,7 +110,7 @@ class _Defaults(Settings):
     extra_body: _ExtraBody = pydantic.Field(default_factory=dict)
 
 
-class _Entry(Settings):
+class _Entry(ConfigSection):
     name: str
     model: str
     endpoint: Annotated[str, pydantic.AfterValidator(_web_address)] = "http://127.0.0.1:8000/v1"
@@ -120,12 +120,12 @@ class _Entry(Settings):
     extra_body: _ExtraBody = pydantic.Field(default_factory=dict)
 
 
-class _Routing(Settings):
+class _Routing(ConfigSection):
     default_judge: str = ""
     per_task: dict[str, str | None] = pydantic.Field(default_factory=dict)
 
 
-class _JudgeFile(Settings):
+class _JudgeFile(ConfigSection):
     defaults: _Defaults = _Defaults()
     judges: list[_Entry] = pydantic.Field(min_length=1)
     routing: _Routing = _Routing()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from dar.documents import Settings, read_yaml
+from dar.documents import ConfigSection, read_yaml
 from dar.errors import InputError
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".PNG", ".JPG", ".JPEG")
@@ -22,7 +22,7 @@ class Keyed(Protocol):
     def id(self) -> str: ...
 
 
-class _Paths(Settings):
+class _Paths(ConfigSection):
     data_root: str = "data"
     templates_root: str = "templates"
     prompts_root: str = "prompts"
@@ -31,11 +31,11 @@ class _Paths(Settings):
     eval_results_root: str = ""
 
 
-class _ProjectSection(Settings):
+class _ProjectSection(ConfigSection):
     paths: _Paths = _Paths()
 
 
-class _GlobalConfig(Settings):
+class _GlobalConfig(ConfigSection):
     project: _ProjectSection = _ProjectSection()
 
 
@@ -61,15 +61,14 @@ class Project:
         paths = read_yaml(file, _GlobalConfig).project.paths if os.path.lexists(file) else _Paths()
         outputs = Path(paths.outputs_root)
         generations = paths.generations_root or str(outputs / "generations")
+        results = paths.eval_results_root or outputs / "eval_res"
         return cls(
             root=root,
             data_root=_join(root, paths.data_root),
             templates_root=_join(root, paths.templates_root),
             prompts_root=_join(root, paths.prompts_root),
             generations_root=_join(root, os.environ.get("GENERATIONS_DIR") or generations),
-            results_root=_join(
-                root, os.environ.get("EVAL_BASE_DIR") or paths.eval_results_root or outputs / "eval_res"
-            ),
+            results_root=_join(root, os.environ.get("EVAL_BASE_DIR") or results),
             generations_root_as_written=generations,
         )
 

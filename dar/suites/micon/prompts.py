@@ -40,10 +40,8 @@ class Prompts:
         return JudgePrompt("checkpoints", text, source, case.references)
 
     def _for_candidates(self, case: MiconCase) -> JudgePrompt:
-        story, by_name = (
-            self._stories.story(case.id),
-            dict(zip(case.references_as_written, case.references, strict=True)),
-        )
+        story = self._stories.story(case.id)
+        by_name = dict(zip(case.references_as_written, case.references, strict=True))
         # RA, RB and RC in that order, as the benchmark has it. A case that uses other names shows all of its own.
         frames = tuple(by_name[name] for name in ("RA", "RB", "RC") if name in by_name) or case.references
         self.story_inputs[case.id] = {"reference_images": list(map(str, frames)), **story.model_dump()}
@@ -54,10 +52,8 @@ class Prompts:
             "POSITIVE_CANDIDATES": _numbered(story.positive_candidates),
             "NEGATIVE_CANDIDATES": _numbered(story.negative_candidates),
         }
-        system, _ = self._find("story_system.txt")
-        return JudgePrompt(
-            "candidates", self._fill(template, fields), source, frames, self._read(system).strip(), as_png=True
-        )
+        system = self._read(self._find("story_system.txt")[0]).strip()
+        return JudgePrompt("candidates", self._fill(template, fields), source, frames, system, as_png=True)
 
     def _checkpoint_fields(self, case: MiconCase, source: str) -> dict[str, str]:
         questions = self._users_questions(case.task) if source == "template" else _built_in_questions(case.task)

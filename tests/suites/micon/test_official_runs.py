@@ -14,7 +14,7 @@ def passes(task, **changes):
 
 @pytest.fixture
 def official(bench):
-    """Writes a file into an official run folder, whose path is `official.folder`."""
+    """Writes a file into an official results folder, whose path is `official.folder`."""
 
     def write(task, number, content, suffix=".json"):
         path = write.folder / f"judgments/{task}/case_{number:04}/demo{suffix}"
@@ -80,4 +80,4 @@ def test_it_can_be_compared_as_it_is(bench, judge, official):
 def test_the_folder_of_another_name_is_refused(bench, official):
     finished = bench.dar("evaluate", "other", "--from-run", official.folder)
     assert finished.status == 2
-    assert "is not a run folder of other" in finished.err
+    assert "is not a results folder of other" in finished.err
