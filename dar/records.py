@@ -92,7 +92,7 @@ def why_outdated(path: Path, wanted: dict[str, Any], defaults: dict[str, Any], r
     reasons = list(differences(record, wanted, defaults))
     if record["format_version"] == 1:
         now, then = wanted.get("references"), record.get("references")
-        if now and now != then and then == fingerprints([open_picture(one, profiles=False) for one in references]):
+        if now and now != then and then == [pixel_hash(open_picture(one, profiles=False)) for one in references]:
             reasons = [reason for reason in reasons if not reason.startswith("references ")]
             reasons.append("it was made by a dar that ignored the colour profiles of its references")
         if _was_unguided(record.get("settings") or {}, wanted["settings"]):
@@ -111,9 +111,9 @@ def _short(name: str, value: Any) -> str:
     return text if len(text) <= 80 else f"{text[:38]}...{text[-38:]}"
 
 
-def fingerprints(references: Sequence[Image.Image]) -> list[str]:
-    """Of the pixels, so that moving a reference or saving it again changes nothing."""
-    return [hashlib.sha256(repr(one.size).encode() + one.tobytes()).hexdigest()[:16] for one in references]
+def pixel_hash(picture: Image.Image) -> str:
+    """Of the pixels, so that moving a picture or saving it again changes nothing."""
+    return hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).hexdigest()[:16]
 
 
 @cache

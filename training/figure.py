@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from dar.demo.project import demo_project
-from dar.demo.run import RECIPES
+from dar.demo.run import RUNS
 from dar.images import open_picture
 from dar.suites import Case, Project
 from dar.suites.micon import MiconBench
@@ -38,7 +38,7 @@ def figure(demo: Path = Path("dar-demo"), out: Path = Path("docs/demo.png")) -> 
 
 def _pictures(project: Project, case: Case) -> list[Image.Image]:
     references = [open_picture(path) for path in case.references]
-    off, on = (project.generation_path(name, case) for name in RECIPES)
+    off, on = (project.generation_path(name, case) for name in RUNS)
     heat = Trace.load(on.with_suffix(TRACE_SUFFIX)).overlays(references)
     return [*references, open_picture(off), open_picture(on), *heat]
 

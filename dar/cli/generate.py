@@ -10,13 +10,14 @@ import typer
 from dar.cli.options import AllowOutsideRefs, Root, is_first_process, warn_of_repeats
 from dar.cli.printing import progress_bar, warn
 from dar.config import Config
-from dar.errors import InputError, bullets, by_cause
-from dar.run.recipe import Recipe
+from dar.errors import InputError, bullets, by_cause, printable
+from dar.generation.options import LoadOptions, RunOptions, Runs, Selection
+from dar.suites import Suite, open_suite
 
 if TYPE_CHECKING:
-    from dar.run.jobs import Job
-    from dar.run.measuring import Cost
-    from dar.run.painter import Painter
+    from dar.generation.model import Cost, LoadedModel
+    from dar.generation.plan import Plan
+    from dar.generation.runner import GenerationSummary
 
 _DEFAULT = Config()
 
@@ -64,100 +65,80 @@ def generate(
     config = Config(gamma, tau_high, tau_low, queries, scope, _layers(layers), _interval(interval), backend)
     if no_dar and config != _DEFAULT:
         raise InputError("--no-dar turns DAR off, so its options would do nothing. Leave out one or the other.")
-    recipe = Recipe(
-        model,
-        None if no_dar else config,
-        _settings(settings or []),
-        seed=seed,
-        upstream=upstream,
-        device=device,
-        dtype=dtype,
-        offload=offload,
-        quantize=quantize,
-        attention=attention,
-        compile=compile_blocks,
-        trace=trace,
-    )
+    load = LoadOptions(model, upstream, device, dtype, offload, quantize, attention, compile_blocks)
+    run = RunOptions(None if no_dar else config, _settings(settings or []), seed, trace)
     if prompt is not None and out and not (name or root or task or limit):
-        succeeded = _one_picture(recipe, prompt, ref or [], out, overwrite, dry_run)
+        _one_picture(load, run, prompt, ref or [], out, overwrite, dry_run)
     elif name is not None and prompt is None and not (ref or out):
-        choice = {"skip_invalid": skip_invalid, "overwrite": overwrite, "allow_outside_refs": allow_outside_refs}
-        succeeded = _project(recipe, root, name, dry_run, tasks=task, limit=limit, **choice)
+        suite = open_suite(root, allow_outside_refs=allow_outside_refs)
+        _runs(load, suite, name, {name: run}, Selection(task, limit, skip_invalid, overwrite), dry_run)
     else:
         raise InputError("Give either --prompt, --ref and --out for one picture, or --name and --root for a project.")
-    if not succeeded:
-        raise typer.Exit(1)
 
 
 def _one_picture(
-    recipe: Recipe, prompt: str, references: list[Path], out: Path, overwrite: bool, dry_run: bool
-) -> bool:
-    from dar.run.single import generate_picture, plan_picture
+    load: LoadOptions, run: RunOptions, prompt: str, references: list[Path], out: Path, overwrite: bool, dry_run: bool
+) -> None:
+    from dar.generation.model import LoadedModel
+    from dar.generation.plan import plan_picture
+    from dar.generation.runner import generate_picture
 
-    if recipe.config and not references:
+    if run.config and not references:
         warn("There is no --ref, so DAR has nothing to rebalance.")
-    painter, job = plan_picture(recipe, prompt, references, out, overwrite)
+    model = LoadedModel(load)
+    plan = plan_picture(model, run, prompt, references, out, overwrite)
     if dry_run:
-        _dry_run(painter, [job], kept=0)
-        return True
-    why, cost = generate_picture(painter, job)
-    if why:
-        warn(why, "Failed")
-        return False
-    print(f"Wrote {out}")
-    _print_cost(cost)
-    return True
+        _dry_run(model, plan)
+    else:
+        summary = generate_picture(model, plan)
+        _finish(summary, "Nothing was written." if summary.failed else f"Wrote {out}")
 
 
-def _project(recipe: Recipe, root: Path | None, name: str, dry_run: bool, **choice: Any) -> bool:
-    from dar.micon.cases import ignored_input, read_cases
-    from dar.micon.project import Project
-
-    project = Project.open(root)
-    project.generation_folder(name)  # A bad name fails before the seconds that importing torch takes.
+def _runs(load: LoadOptions, suite: Suite, name: str, runs: Runs, selection: Selection, dry_run: bool) -> None:
+    folder = suite.project.generation_folder(name)  # A bad name fails before the seconds that importing torch takes.
     if is_first_process():
-        for message in ignored_input(project, read_cases(project, choice["tasks"], allow_outside_refs=True)[0]):
+        for message in suite.warnings(suite.read_cases(selection.tasks)[0]):
             warn(message)
 
-    from dar.run.benchmark import generate_project
-    from dar.run.painter import Painter
-    from dar.run.plan import Selection, make_plan
+    from dar.generation.model import LoadedModel
+    from dar.generation.plan import plan_runs
+    from dar.generation.runner import generate_runs
 
+    model = LoadedModel(load)
     if dry_run:
         if is_first_process():
-            painter = Painter(recipe)
-            plan = make_plan(painter, project, name, Selection(**choice))
-            if plan.skipped:
-                warn(bullets(plan.skipped), "Skipped")
-            _dry_run(painter, plan.jobs, plan.kept)
-        return True
+            _dry_run(model, plan_runs(model, suite, runs, selection))
+        return
     with progress_bar(name) as progress:
-        summary = generate_project(recipe, project, name, Selection(**choice), progress)
-    if summary is None:
-        return True
-    if summary.replaced_to:
-        print(f"The earlier pictures were moved to {summary.replaced_to}")
+        done = generate_runs(model, suite, runs, selection, progress)
+    if done:
+        _finish(done, f"{done.generated} generated, {done.kept} already there, {len(done.failed)} failed: {folder}")
+
+
+def _finish(summary: "GenerationSummary", outcome: str) -> None:
+    for backup_dir in summary.backup_dirs:
+        print(printable(f"The earlier pictures were moved to {backup_dir}"))
     if summary.skipped:
         warn(bullets(summary.skipped), "Skipped")
     if summary.failed:
         warn(bullets(by_cause(summary.failed.items())), "Failed")
-    print(
-        f"{summary.generated} generated, {summary.kept} already there, {len(summary.failed)} failed: {summary.folder}"
-    )
+    print(printable(outcome))
     if summary.cost:
         _print_cost(summary.cost)
-    return not summary.failed
+    if summary.failed:
+        raise typer.Exit(1)
 
 
-def _dry_run(painter: "Painter", jobs: list["Job"], kept: int) -> None:
-    from dar.run.measuring import estimate
+def _dry_run(model: "LoadedModel", plan: "Plan") -> None:
+    from dar.generation.dry_run import estimate
 
-    print(f"Cases to do: {len(jobs)} ({kept} already there)", flush=True)
-    if jobs:
-        found = estimate(painter, jobs)
-        seconds = found.cost.picture_seconds or 0
+    if plan.skipped:
+        warn(bullets(plan.skipped), "Skipped")
+    print(f"Cases to do: {len(plan.jobs)} ({plan.kept} already there)", flush=True)
+    if plan.jobs:
+        found = estimate(model, plan)
         print(
-            f"Tried: two steps of {found.case}",
+            f"Tried: two steps of {printable(found.case)}",
             f"Device: {found.device}",
             f"Dtype: {found.dtype}",
             f"Attention kernel: {found.attention}",
@@ -165,8 +146,8 @@ def _dry_run(painter: "Painter", jobs: list["Job"], kept: int) -> None:
             f"Load time: {found.cost.load_seconds:.1f} s",
             f"Seconds a step: {found.step_seconds:.3f}",
             f"Peak memory: {_memory(found.cost)}",
-            f"Estimated time: {timedelta(seconds=round(seconds * len(jobs)))} ({seconds:.2f} s a picture)",
-            f"Estimated disk: {found.picture_bytes * len(jobs) / 1e6:,.2f} MB",
+            f"Estimated time: {timedelta(seconds=round(found.seconds))} ({found.cost.picture_seconds:.2f} s a picture)",
+            f"Estimated disk: {found.disk_bytes / 1e6:,.2f} MB",
             sep="\n",
         )
     print("Dry run: nothing was written.")

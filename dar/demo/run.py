@@ -1,11 +1,10 @@
 """The demo from start to end, on the code that generates and reports a real benchmark."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from dar.config import Config
 from dar.demo import MINIATURE, SETTINGS
@@ -13,20 +12,13 @@ from dar.demo.check import Verdict, check, tally
 from dar.demo.folder import demo_folder
 from dar.demo.project import demo_project, write_cases
 from dar.demo.scenes import Scene, random_scenes
-from dar.errors import DARError, bullets
+from dar.errors import DARError, bullets, by_cause
+from dar.generation.options import LoadOptions, RunOptions, Selection
 from dar.images import open_picture
-from dar.micon.cases import CaseKey, read_cases
-from dar.micon.project import Project
-from dar.run.recipe import Recipe
+from dar.suites import CaseKey, Suite
+from dar.suites.micon import MiconBench
 
-if TYPE_CHECKING:
-    from dar.run.benchmark import Progress
-
-# On the CPU, where so small a model is quick, and in float32 whether or not the machine has a GPU.
-RECIPES = {
-    "dar-off": Recipe(str(MINIATURE), None, SETTINGS, device="cpu"),
-    "dar-on": Recipe(str(MINIATURE), Config(), SETTINGS, device="cpu", trace=True),
-}
+RUNS = {"dar-off": RunOptions(None, SETTINGS), "dar-on": RunOptions(Config(), SETTINGS, trace=True)}
 CAVEAT = (
     "This shows the mechanism, not the paper's gain: DAR may well hurt a toy model, "
     "and a toy says nothing about OmniGen2 or BAGEL."
@@ -46,27 +38,28 @@ class Outcome:
 
 def run_demo(
     folder: Path,
-    progress: Callable[[str], AbstractContextManager["Progress"]] = lambda name: nullcontext(lambda *counts: None),
+    progress: Callable[[str], AbstractContextManager[Callable[[int, int], None]]],
 ) -> Outcome:
     """Writes a project of held-out scenes in `folder`, with both runs and their report."""
     with demo_folder(folder):
         # Only now, so that a wrong folder fails before the seconds that importing torch takes.
-        from dar.micon.report import write_report
-        from dar.run.benchmark import generate_project
+        from dar.generation.model import LoadedModel
+        from dar.generation.runner import generate_runs
+        from dar.report import write_report
 
-        project = demo_project(folder)
-        scenes = write_cases(project, islice(random_scenes(seed=0), _CASES))
-        for name, recipe in RECIPES.items():
-            with _one_thread(), progress(name) as show:
-                summary = generate_project(recipe, project, name, progress=show)
-            if summary and summary.failed:
-                failures = (f"{label}: {why}" for label, why in summary.failed.items())
-                raise DARError(f"The demo could not generate {name}:{bullets(failures)}")
+        suite = MiconBench(demo_project(folder))
+        scenes = write_cases(suite.project, islice(random_scenes(seed=0), _CASES))
+        # On the CPU, where so small a model is quick, and in float32 whether or not the machine has a GPU.
+        model = LoadedModel(LoadOptions(str(MINIATURE), device="cpu"))
+        with _one_thread(), progress("pictures") as show:
+            summary = generate_runs(model, suite, RUNS, Selection(), show)
+        if summary and summary.failed:
+            raise DARError(f"The demo could not generate:{bullets(by_cause(summary.failed.items()))}")
 
-        outcome = Outcome({name: _check_run(project, name, scenes) for name in RECIPES}, project.root / "report.html")
+        outcome = Outcome({name: _check_run(suite, name, scenes) for name in RUNS}, suite.project.root / "report.html")
         checks = {name: {key: str(verdict) for key, verdict in run.items()} for name, run in outcome.verdicts.items()}
         note = " ".join([_INTRODUCTION, *outcome.tallies(), CAVEAT])
-        write_report(project, list(RECIPES), outcome.report, note=note, checks=checks)
+        write_report(suite, list(RUNS), outcome.report, note=note, checks=checks)
     return outcome
 
 
@@ -83,8 +76,6 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _check_run(project: Project, name: str, scenes: Mapping[CaseKey, Scene]) -> dict[CaseKey, Verdict]:
-    cases, _ = read_cases(project)
-    return {
-        case.key: check(open_picture(project.generation_path(name, case)), scenes[case.key].wanted) for case in cases
-    }
+def _check_run(suite: Suite, name: str, scenes: Mapping[CaseKey, Scene]) -> dict[CaseKey, Verdict]:
+    pictures = {case.key: suite.project.generation_path(name, case) for case in suite.read_cases()[0]}
+    return {key: check(open_picture(path), scenes[key].wanted) for key, path in pictures.items()}

@@ -7,11 +7,10 @@ import typer.main
 
 from dar.cli import app, main
 from dar.demo import run
+from dar.generation.model import LoadedModel
 from dar.images import open_picture
-from dar.micon.cases import read_cases
-from dar.micon.project import Project
 from dar.records import read_record
-from dar.run.painter import Painter
+from dar.suites import open_suite
 from dar.trace import TRACE_SUFFIX, Trace
 
 
@@ -33,15 +32,15 @@ def demo(tmp_path, monkeypatch, capsys):
 def test_it_generates_traces_checks_and_reports_a_project(demo, tmp_path):
     status, printed = demo()
     assert status == 0
-    project = Project.open(tmp_path / "dar-demo")
-    cases, problems = read_cases(project)
+    suite = open_suite(tmp_path / "dar-demo")
+    project, (cases, problems) = suite.project, suite.read_cases()
     assert (len(cases), problems) == (3, [])
     for case in cases:
         off, on = (project.generation_path(name, case) for name in ("dar-off", "dar-on"))
         assert read_record(off)["seed"] == read_record(on)["seed"]
         assert read_record(off)["calls_rebalanced"] == 0 < read_record(on)["calls_rebalanced"]
         assert open_picture(off) != open_picture(on)
-        references = [open_picture(path) for path in case.references.values()]
+        references = [open_picture(path) for path in case.references]
         assert len(Trace.load(on.with_suffix(TRACE_SUFFIX)).overlays(references)) == 2
 
     page = (project.root / "report.html").read_text(encoding="utf-8")
@@ -72,10 +71,10 @@ def test_a_folder_with_other_files_is_bad_input(demo, tmp_path):
 
 
 def test_a_picture_that_fails_stops_it_with_the_reason(demo, monkeypatch):
-    def paint(*arguments):
+    def generate(*arguments):
         raise MemoryError
 
-    monkeypatch.setattr(Painter, "paint", paint)
+    monkeypatch.setattr(LoadedModel, "generate", generate)
     status, printed = demo()
     assert status == 2
     assert "out of memory" in printed

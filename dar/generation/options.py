@@ -1,7 +1,7 @@
-"""Everything that a user chooses about a run."""
+"""What a user chooses: how a model is loaded, how each run uses it, and which cases are run."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,8 @@ from dar.errors import InputError
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LoadOptions:
     model: str
-    config: Config | None = field(default_factory=Config)  # None turns DAR off.
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    seed: int = 0
     upstream: Path | None = None
     device: str | None = None
     dtype: str | None = None
@@ -23,6 +20,13 @@ class Recipe:
     quantize: str | None = None
     attention: str | None = None
     compile: bool = False
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    config: Config | None = field(default_factory=Config)  # None turns DAR off.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    seed: int = 0
     trace: bool = False
 
     def __post_init__(self) -> None:
@@ -34,3 +38,17 @@ class Recipe:
     def seed_for(self, task: str, case_id: str) -> int:
         """Depends on nothing else, so that runs with and without DAR start each case from the same noise."""
         return int.from_bytes(hashlib.sha256(f"{self.seed}/{task}/{case_id}".encode()).digest()[:4], "big")
+
+
+Runs = Mapping[str, RunOptions]
+"""The runs of one command, by name."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which cases to run, and what to do about those that are in the way."""
+
+    tasks: Sequence[str] | None = None
+    limit: int | None = None  # For each task.
+    skip_invalid: bool = False
+    overwrite: bool = False

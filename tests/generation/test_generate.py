@@ -12,8 +12,8 @@ from PIL import Image
 
 import dar
 from dar.cli.generate import _setting
+from dar.generation.model import LoadedModel
 from dar.models.omnigen2.pipeline import OmniGen2Pipeline
-from dar.run.painter import Painter
 from tests.models.omnigen2.golden import CHECKPOINT
 from tests.support import ROOT, noise_picture, pixels, run_dar, sample_project
 
@@ -33,7 +33,7 @@ def generate(root):
 
 @pytest.fixture
 def forbid_loading(monkeypatch):
-    return lambda: monkeypatch.setattr(Painter, "open", lambda self: pytest.fail("the model was loaded"))
+    return lambda: monkeypatch.setattr(LoadedModel, "load", lambda self: pytest.fail("the model was loaded"))
 
 
 def made(root, name):
@@ -153,14 +153,14 @@ def test_every_problem_is_listed_before_the_model_loads(root, generate, capsys, 
 
 
 def test_failed_cases_are_listed_and_the_rest_go_on(root, generate, capsys, monkeypatch):
-    stock, faults = OmniGen2Pipeline._denoise, iter(["memory", None, "overflow", None, None, None])
+    stock, faults = OmniGen2Pipeline.denoise, iter(["memory", None, "overflow", None, None, None])
 
-    def denoise(self, latents, *rest):
+    def denoise(*arguments):
         if (fault := next(faults, None)) == "memory":
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return stock(self, latents, *rest) * (float("nan") if fault else 1)
+        return stock(*arguments) * (float("nan") if fault else 1)
 
-    monkeypatch.setattr(OmniGen2Pipeline, "_denoise", denoise)
+    monkeypatch.setattr(OmniGen2Pipeline, "denoise", denoise)
     assert generate("run", "--limit", 1) == 1
     errors = capsys.readouterr().err
     assert "object_composition/case_0001: out of memory. Try --offload" in errors and "--quantize" in errors

@@ -12,11 +12,11 @@ from PIL import Image, ImageCms
 from PIL.PngImagePlugin import PngInfo
 from safetensors.torch import load_file, save_file
 
+from dar.generation.model import LoadedModel
 from dar.records import is_damaged, why_outdated
-from dar.run.painter import Painter
 from dar.trace import Trace
+from tests.generation.test_generate import SMALL, STORY, made, record
 from tests.models.omnigen2.golden import CHECKPOINT
-from tests.run.test_generate import SMALL, STORY, made, record
 from tests.support import DATA, noise_picture, pixels, run_dar, sample_project
 
 RELEASED = DATA / "released_run"
@@ -142,38 +142,38 @@ def test_a_changed_prompt_outside_the_chosen_cases_is_refused(root, generate, ca
 
 
 def test_a_second_command_runs_only_with_equal_options_on_other_tasks(root, generate, capsys, monkeypatch):
-    stock, statuses, other = Painter.open, [], ("--task", "object_composition")
+    stock, statuses, other = LoadedModel.load, [], ("--task", "object_composition")
 
-    def meanwhile(painter):
-        monkeypatch.setattr(Painter, "open", stock)
+    def meanwhile(model):
+        monkeypatch.setattr(LoadedModel, "load", stock)
         statuses.extend([generate(*other, "--no-dar"), generate(), generate(*other)])
-        stock(painter)
+        stock(model)
 
-    monkeypatch.setattr(Painter, "open", meanwhile)
+    monkeypatch.setattr(LoadedModel, "load", meanwhile)
     assert generate(*STORY) == 0 and statuses == [2, 2, 0] and len(made(root, "run")) == 4
     errors = capsys.readouterr().err
     assert "other options (dar was on and is now off)" in errors and "already generating story_infer" in errors
 
 
 def test_two_commands_that_overwrite_keep_each_others_new_pictures(root, generate, monkeypatch):
-    stock, other = Painter.open, ("--task", "object_composition", "--limit", 1)
+    stock, other = LoadedModel.load, ("--task", "object_composition", "--limit", 1)
     generate(*other, "--no-dar")
 
-    def meanwhile(painter):
-        monkeypatch.setattr(Painter, "open", stock)
+    def meanwhile(model):
+        monkeypatch.setattr(LoadedModel, "load", stock)
         assert generate(*other, "--overwrite") == 0
-        stock(painter)
+        stock(model)
 
-    monkeypatch.setattr(Painter, "open", meanwhile)
+    monkeypatch.setattr(LoadedModel, "load", meanwhile)
     assert generate(*STORY, "--limit", 1, "--overwrite") == 0 and len(made(root, "run")) == 2
 
 
 def test_a_killed_command_leaves_no_lock(root, generate):
     program = (
-        "import sys, pathlib; from dar.run.claims import claim\n"
-        "with claim(pathlib.Path(sys.argv[1]), {}, ['story_infer']): print(flush=True); sys.stdin.read()"
+        "import sys, pathlib; from dar.generation.run_folder import claim\n"
+        "with claim(pathlib.Path(sys.argv[1]), dict(run={}), ['story_infer']): print(flush=True); sys.stdin.read()"
     )
-    command = [sys.executable, "-c", program, root / "outputs/generations/run"]
+    command = [sys.executable, "-c", program, root / "outputs/generations"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         assert generate(*STORY) == 2

@@ -11,9 +11,9 @@ import psutil
 import pytest
 import torch
 
-from dar.run import team
+from dar.generation import work_queue
+from tests.generation.test_generate import SMALL, made
 from tests.models.omnigen2.golden import CHECKPOINT
-from tests.run.test_generate import SMALL, made
 from tests.support import ROOT, run_dar, sample_project
 
 SCRIPT = ROOT / "scripts" / "generate_omnigen2.py"
@@ -74,9 +74,10 @@ def test_after_a_kill_under_accelerate_one_process_finishes_the_rest(tmp_path, o
 
 
 def test_each_case_is_taken_once_however_the_processes_interleave():
-    store, taken = team._LocalStore(), []
-    members = [team.Team(store, rank, 4) for rank in range(4)]
-    threads = [threading.Thread(target=lambda m=m: taken.extend(m.take_turns(list(range(999))))) for m in members]
+    store, taken = work_queue._LocalStore(), []
+    members = [work_queue.WorkQueue(store, rank, 4) for rank in range(4)]
+    members[0].put(list(range(999)))
+    threads = [threading.Thread(target=lambda m=m: taken.extend(m.take())) for m in members]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -85,9 +86,9 @@ def test_each_case_is_taken_once_however_the_processes_interleave():
 
 
 def test_a_slow_process_is_waited_for_and_a_silent_one_is_not(monkeypatch):
-    store, now = team._LocalStore(), [0.0]
-    monkeypatch.setattr(team, "time", type("Clock", (), {"monotonic": lambda: now[0], "sleep": lambda _: None}))
-    leader = team.Team(store, 0, 2)
+    store, now = work_queue._LocalStore(), [0.0]
+    monkeypatch.setattr(work_queue, "time", type("Clock", (), {"monotonic": lambda: now[0], "sleep": lambda _: None}))
+    leader = work_queue.WorkQueue(store, 0, 2)
     for _ in leader.wait_for("never", 1):
         now[0] += 60
         if now[0] <= 86_400:

@@ -21,8 +21,8 @@ _HEARTBEAT_SECONDS = 5.0
 _SILENCE_SECONDS = 600.0
 
 
-class Team:
-    """With one process, the store is a local one and nothing waits."""
+class WorkQueue:
+    """Items to share out, and notes between the processes. With one process, nothing waits."""
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self._store, self.rank, self.size = store, rank, size
@@ -38,16 +38,21 @@ class Team:
     def posted(self, name: str) -> bool:
         return self._store.check([name])
 
-    def read(self, name: str) -> Any:
-        return json.loads(self._store.get(name))
+    def read(self, name: str, default: Any = None) -> Any:
+        return json.loads(self._store.get(name)) if self.posted(name) else default
 
     def count(self, name: str, step: int = 0) -> int:
         return self._store.add(name, step)
 
-    def take_turns(self, items: list[Any]) -> Iterator[Any]:
+    def put(self, items: list[Any]) -> None:
+        for index, item in enumerate(items):  # One by one, since the store limits the size of a value.
+            self.post(f"item/{index}", item)
+        self.post("length", len(items))
+
+    def take(self) -> Iterator[Any]:
         """Each item goes to exactly one process: the first that asks."""
-        while (index := self.count("taken", 1) - 1) < len(items):
-            yield items[index]
+        while (index := self.count("taken", 1) - 1) < self.read("length"):
+            yield self.read(f"item/{index}")
 
     def wait_for(self, name: str, rank: int) -> Iterator[None]:
         """Yields now and then, until `name` is posted or process `rank` is gone."""
@@ -59,7 +64,7 @@ class Team:
         """What the leader posts under `name`, or None if it stopped first."""
         for _ in self.wait_for(name, 0):
             pass
-        return self.read(name) if self.posted(name) else None
+        return self.read(name)
 
     def _gone(self, rank: int) -> bool:
         beats = self.count(f"beats/{rank}")
@@ -89,34 +94,34 @@ def process_count() -> int:
 
 
 @contextmanager
-def join_team() -> Iterator[Team]:
+def join_queue() -> Iterator[WorkQueue]:
     import torch.distributed as dist
 
     if process_count() == 1:
-        yield Team(_LocalStore(), 0, 1)
+        yield WorkQueue(_LocalStore(), 0, 1)
         return
     store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(minutes=30)))
     # A launcher keeps its store when it restarts the processes, and a program may make several runs.
     attempt = f"dar/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    team = Team(dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/runs/{rank}', 1)}", store), rank, size)
+    queue = WorkQueue(dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/runs/{rank}', 1)}", store), rank, size)
     stop = threading.Event()
-    threading.Thread(target=team._beat, args=(stop,), daemon=True).start()
+    threading.Thread(target=queue._beat, args=(stop,), daemon=True).start()
     try:
-        yield team
+        yield queue
     except DARError:
-        if team.leads:
-            team._leave()
+        if queue.leads:
+            queue._leave()
         else:
-            team.post(f"left/{rank}")
+            queue.post(f"left/{rank}")
         raise
     else:
-        team._leave()
+        queue._leave()
     finally:
         stop.set()
 
 
 class _LocalStore:
-    """The part of torch's Store that a team uses. Not every build of torch has torch.distributed."""
+    """The part of torch's Store that a queue uses. Not every build of torch has torch.distributed."""
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}

@@ -1,0 +1,97 @@
+"""Estimating a run from two steps of its largest case."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+import torch
+
+from dar.errors import DARError
+from dar.generation.jobs import Job, why_failed
+from dar.generation.model import Cost, LoadedModel
+from dar.generation.plan import Plan
+from dar.models.attention import kernels_used
+from dar.patches import backend_used
+
+_RECORD_BYTES = 1500
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """It takes every case to be as large as the largest, so the totals err on the high side."""
+
+    case: str
+    device: str
+    dtype: str
+    attention: str
+    backend: str
+    step_seconds: float
+    cost: Cost
+    seconds: float
+    disk_bytes: int
+
+
+class _StepWatch(ExitStack):
+    """Times the second step and names its kernels: the first warms up, and the encoders have kernels of their own."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device, self.steps, self.began, self.seconds, self.own_seconds = device, 0, 0.0, 0.0, 0.0
+        self.kernels: list[str] = []
+
+    def after_step(self) -> None:
+        if self.device.type != "cpu":
+            getattr(torch, self.device.type).synchronize()
+        ended, self.steps = time.perf_counter(), self.steps + 1
+        if self.steps == 1:
+            self.kernels = self.enter_context(kernels_used())
+        else:
+            self.seconds = ended - self.began
+            self.close()
+        self.began = time.perf_counter()
+        self.own_seconds += self.began - ended
+
+
+def estimate(model: LoadedModel, plan: Plan) -> Estimate:
+    """Loads the model and makes one picture in two steps. Writes nothing."""
+
+    def size(job: Job) -> tuple[int, ...]:
+        """The models scale a reference down to about a megapixel."""
+        pixels = sum(min(height * width, 1024**2) for height, width in map(plan.sizes.__getitem__, job.references))
+        return pixels, plan.runs[job.run].config is not None, len(job.prompt)
+
+    adapter, device, job = model.adapter, model.device, max(plan.jobs, key=size)
+    run, references = plan.runs[job.run], job.open_references()
+    trial = replace(
+        run,
+        settings=adapter.with_steps(adapter.settings(run.settings), 2),
+        config=run.config and replace(run.config, interval=(0, 1)),  # Two steps could miss a narrow one.
+    )
+    model.load()
+    for each in (*plan.runs.values(), trial):
+        model.patch(each.config)
+    start = time.perf_counter()
+    try:
+        with _StepWatch(device) as watch:
+            picture, trace, _ = model.generate(trial, job.prompt, references, job.seed, watch.after_step)
+    except Exception as error:
+        raise DARError(f"The dry run failed on {job.label}: {why_failed(error)}") from error
+    besides_steps = max(0, time.perf_counter() - start - watch.own_seconds - 2 * watch.seconds)
+    steps_of = {name: adapter.steps(adapter.settings(each.settings)) for name, each in plan.runs.items()}
+    count, steps = len(plan.jobs), sum(steps_of[job.run] for job in plan.jobs)
+    seconds = count * besides_steps + steps * watch.seconds
+    # Two steps give a blur that packs far better than a finished picture, whose PNG takes about half its raw size.
+    disk_bytes = count * (picture.width * picture.height * 3 // 2 + _RECORD_BYTES)
+    if trace is not None:
+        disk_bytes += steps * trace.records.nbytes // 2 + count * sum(2 * one.score.nbytes for one in trace.maps)
+    return Estimate(
+        case=job.label,
+        device=f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device),
+        dtype=model.identity(run)["dtype"],
+        attention=", ".join(watch.kernels) or "unknown",
+        backend=(backend_used(model.handle) or "none, since there are no references") if model.handle else "off",
+        step_seconds=watch.seconds,
+        cost=model.cost(seconds / count),
+        seconds=seconds,
+        disk_bytes=disk_bytes,
+    )

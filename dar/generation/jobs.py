@@ -1,0 +1,107 @@
+"""Making pictures one after another, while threads read the next case's references and save the last picture."""
+
+import errno
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from dar.errors import DARError, NotAppliedError
+from dar.generation.model import OUT_OF_MEMORY, Generated, LoadedModel, is_out_of_memory
+from dar.generation.options import Runs
+from dar.images import open_picture
+from dar.records import pixel_hash, save_picture
+from dar.trace import TRACE_SUFFIX
+
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One picture to make. It holds plain values, so that processes can pass it on as JSON."""
+
+    run: str
+    label: str
+    prompt: str
+    references: list[str]
+    seed: int
+    out: str
+
+    def open_references(self) -> list[Image.Image]:
+        return [open_picture(path) for path in self.references]
+
+    def inputs(self, hash_of: Callable[[str], str]) -> dict[str, Any]:
+        """Its part of the picture's record."""
+        return {"prompt": self.prompt, "seed": self.seed, "references": list(map(hash_of, self.references))}
+
+
+def run_jobs(model: LoadedModel, runs: Runs, jobs: Iterator[Job], finished: Callable[[Job, str | None], None]) -> None:
+    """Calls `finished(job, None)` once a picture is on disk, or `finished(job, why)` if it failed.
+
+    After a fault that later jobs would meet too, such as a full disk, those jobs are left unmade.
+    """
+    given_up: set[str] = set()
+    disk_full = False
+
+    def read_next() -> tuple[Job, Future[list[Image.Image]]] | None:
+        job = next((job for job in jobs if job.run not in given_up), None)
+        return (job, reader.submit(job.open_references)) if job else None
+
+    def save(job: Job, references: list[Image.Image], generated: Generated) -> None:
+        nonlocal disk_full
+        hashes = dict(zip(job.references, map(pixel_hash, references), strict=True))
+        record = job.inputs(hashes.__getitem__) | model.identity(runs[job.run]) | {"device": model.device.type}
+        try:
+            _save(Path(job.out), generated, record)
+        except Exception as error:
+            disk_full |= getattr(error.__cause__ or error, "errno", None) in _DISK_FAULTS
+            finished(job, why_failed(error))
+        else:
+            finished(job, None)
+
+    with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+        upcoming, saving = read_next(), None
+        while upcoming and not disk_full:
+            (job, reading), upcoming = upcoming, read_next()
+            if job.run in given_up:
+                continue
+            try:
+                references = reading.result()
+                generated = model.generate(runs[job.run], job.prompt, references, job.seed)
+            except Exception as error:  # One case must not cost the other thousand.
+                why = why_failed(error)
+                if isinstance(error, NotAppliedError):
+                    given_up.add(job.run)
+            else:
+                earlier, saving = saving, writer.submit(save, job, references, generated)
+                # A slow disk holds back one picture, not all of them. The first shows whether the disk works.
+                (earlier or saving).result()
+                continue
+            finished(job, why)
+            if "CUDA error" in why:  # It lasts for the process, which would only fail the cases that others can do.
+                break
+            model.recover()  # Outside the except block, whose traceback holds the failed case's tensors.
+        if saving:
+            saving.result()
+
+
+def _save(out: Path, generated: Generated, record: dict[str, Any]) -> None:
+    """The picture goes last, since it is what marks the case as done."""
+    if generated.trace is None:
+        out.with_suffix(TRACE_SUFFIX).unlink(missing_ok=True)  # It would describe an earlier picture.
+    else:
+        generated.trace.save(out.with_suffix(TRACE_SUFFIX))
+    save_picture(out, generated.picture, record | {"calls_rebalanced": generated.calls_rebalanced})
+
+
+def why_failed(error: Exception) -> str:
+    if isinstance(error, DARError):
+        return str(error)
+    if is_out_of_memory(error):
+        return OUT_OF_MEMORY
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}: {error}"

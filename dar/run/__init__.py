@@ -1,1 +1,0 @@
-"""Generating with any model: opening it, the resumable loop, and several processes."""
