@@ -75,7 +75,7 @@ def _one_step(
     prompt, negative = torch.randn(2, 1, _TEXT_TOKENS, ours.config.text_feat_dim, device=device, dtype=dtype)
     settings, time = Settings(), torch.tensor([_TIME], dtype=dtype)
     conditioning = OmniGen2Conditioning(prompt, negative, references, settings, [_TIME, 1.0], (size, size))
-    pipeline, step = OmniGen2Pipeline(ours, None, None, None), Step(0, settings.steps, _TIME)
+    pipeline, step = OmniGen2Pipeline(ours, None, None, None), Step(0, settings.num_inference_steps, _TIME)
     mask = torch.ones(1, _TEXT_TOKENS, dtype=torch.long, device=device)
     if mask.is_meta:  # It holds no values, and upstream reads the text's length from it.
         mask.sum = lambda *_, **__: torch.tensor([_TEXT_TOKENS])

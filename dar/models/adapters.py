@@ -127,10 +127,12 @@ class BuiltInAdapter(Adapter):
         parse_settings(self._schema, settings).check(sizes, self.model and local_folder(self.model))
 
     def steps(self, settings: Mapping[str, Any]) -> int:
-        return self._schema(**settings).steps
+        name, extra = MODELS[self.kind].steps_setting
+        return settings[name] - extra
 
     def with_steps(self, settings: Mapping[str, Any], steps: int) -> dict[str, Any]:
-        return {**settings, **self._schema.for_steps(steps)}
+        name, extra = MODELS[self.kind].steps_setting
+        return {**settings, name: steps + extra}
 
     def __post_init__(self) -> None:
         if Version(diffusers.__version__) < Version(_DIFFUSERS_NEEDED):
@@ -166,6 +168,9 @@ def import_from(checkout: Path, repository: str, modules: Mapping[str, str]) -> 
     for path in (checkout.joinpath(*name.split(".")) for name in modules.values()):
         if not (path.is_dir() or path.with_suffix(".py").is_file()):
             raise InputError(f"{checkout} is not a checkout of {repository}: it has no {path.relative_to(checkout)}.")
+    for name in {name.partition(".")[0] for name in modules.values()} & sys.modules.keys():
+        if checkout not in Path(getattr(sys.modules[name], "__file__", None) or "").parents:
+            raise UnsupportedError(f"{repository} needs the module name {name!r}, which is taken in this process.")
     sys.path.insert(0, str(checkout))
     try:
         return SimpleNamespace(**{key: importlib.import_module(name) for key, name in modules.items()})

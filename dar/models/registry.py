@@ -15,12 +15,14 @@ class BuiltInModel:
     Attributes:
         recognises: Whether a folder holds this model, told from the files in `INDEX_FILES`.
         files: Patterns of the checkpoint's files that decide its pictures.
+        steps_setting: The setting that counts steps, and how many more than the steps it is.
         upstream_files: What upstream's code needs besides, so that one download serves both.
     """
 
     package: str
     recognises: Callable[[Path], bool]
     files: tuple[str, ...]
+    steps_setting: tuple[str, int] = ("num_inference_steps", 0)
     upstream_files: tuple[str, ...] = ()
 
     def module(self, name: str) -> Any:
@@ -39,7 +41,8 @@ MODELS = {
         "bagel",
         lambda folder: (folder / "llm_config.json").is_file(),
         ("llm_config.json", "vit_config.json", "tokenizer.json", "ema.safetensors", "ae.safetensors"),
-        ("tokenizer_config.json", "vocab.json", "merges.txt"),
+        steps_setting=("num_timesteps", 1),
+        upstream_files=("tokenizer_config.json", "vocab.json", "merges.txt"),
     ),
     "OmniGen2": BuiltInModel(
         "omnigen2",

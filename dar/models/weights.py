@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +109,9 @@ def match_weights(
     """
     weights = {target: tensor for name, tensor in list_tensors(files).items() if (target := rename(name))}
     expected = {name: list(tensor.shape) for name, tensor in module.state_dict().items()}
+    for name, shape in expected.items():
+        if name in weights and weights[name].shape == [*shape, 1, 1]:  # A linear layer, stored as a 1x1 convolution.
+            weights[name] = replace(weights[name], shape=shape)
     stored = {name: one.shape if one.dtype in _FLOATS else f"{one.dtype} codes" for name, one in weights.items()}
     problems = [
         f"{name}: the config needs {expected.get(name, 'none')}, the files hold {stored.get(name, 'none')}"

@@ -10,21 +10,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
-from diffusers import AutoencoderKL
-from pydantic import (
-    AliasChoices,
-    AliasPath,
-    BaseModel,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    model_validator,
-)
-from torch import nn
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
 
 from dar.errors import InputError, bullets
 from dar.models.bagel.settings import MODEL_FILE
@@ -34,6 +23,7 @@ from dar.models.weights import list_tensors, match_weights, read_config
 
 VAE_FILE, TOKENIZER_FILE = "ae.safetensors", "tokenizer.json"
 LLM_CONFIG, VIT_CONFIG = "llm_config.json", "vit_config.json"
+_WEIGHT_FILES = (MODEL_FILE, VAE_FILE)
 LM_HEAD = "language_model.lm_head.weight"
 
 _LAYER = r"^language_model\.model\.(layers\.\d+)\."
@@ -80,11 +70,9 @@ class _Widths(BaseModel, allow_inf_nan=False):
     intermediate_size: PositiveInt
     num_attention_heads: PositiveInt
 
-    @model_validator(mode="after")
-    def _whole_heads(self) -> "_Widths":
+    def model_post_init(self, _: Any) -> None:
         if self.hidden_size % self.num_attention_heads:
             raise ValueError("hidden_size must be a multiple of num_attention_heads")
-        return self
 
 
 class LanguageConfig(_Widths):
@@ -123,47 +111,25 @@ class Sizes:
 def load(folder: Path, placement: Placement) -> Any:
     """The VAE stays in float32, as upstream's does."""
     from dar.models.bagel.conditioning import BagelTokenizer
+    from dar.models.bagel.model import BagelTransformer, BagelVision
     from dar.models.bagel.pipeline import BagelPipeline
 
-    sizes = read_sizes(folder)
-    tokenizer = BagelTokenizer(folder / TOKENIZER_FILE)
-    models, vae = empty_models(sizes), empty_vae(sizes)
-    weights = match_weights(models, [folder / MODEL_FILE], model_name)
+    sizes, tokenizer = read_sizes(folder), BagelTokenizer(folder / TOKENIZER_FILE)
+    with torch.device("meta"):
+        parts = {"vit": BagelVision(**sizes.vit), "transformer": BagelTransformer(**sizes.transformer)}
+        vae = build_vae(**sizes.vae)
+    weights = match_weights(torch.nn.ModuleDict(parts), [folder / MODEL_FILE], model_name)
     vae_weights = match_weights(vae, [folder / VAE_FILE], partial(vae_name, levels=len(sizes.vae["widths"])))
     placement.fill(vae, vae_weights, "vae", torch.float32)
-    for linear in _linears(vae):
-        linear.weight = nn.Parameter(linear.weight.flatten(1), requires_grad=False)
-    for part in ("vit", "transformer"):
-        own = {name.partition(".")[2]: tensor for name, tensor in weights.items() if name.startswith(f"{part}.")}
-        placement.fill(models[part], own, part)
-    return BagelPipeline(models.transformer, models.vit, vae, tokenizer, str((folder / MODEL_FILE).absolute()))
-
-
-def empty_models(sizes: Sizes) -> Any:
-    """The two components that share ema.safetensors, on the meta device."""
-    from dar.models.bagel.model import BagelTransformer, BagelVision
-
-    with torch.device("meta"):
-        return nn.ModuleDict({"transformer": BagelTransformer(**sizes.transformer), "vit": BagelVision(**sizes.vit)})
-
-
-def empty_vae(sizes: Sizes) -> AutoencoderKL:
-    """On the meta device and in the file's shapes, where the attention's linear layers are 1x1 convolutions."""
-    with torch.device("meta"):
-        vae = build_vae(**sizes.vae)
-    for linear in _linears(vae):
-        linear.weight = nn.Parameter(linear.weight[..., None, None])
-    return vae
-
-
-def _linears(vae: AutoencoderKL) -> list[nn.Linear]:
-    return [module for module in vae.modules() if isinstance(module, nn.Linear)]
+    for part, module in parts.items():
+        placement.fill(module, {name: weights[f"{part}.{name}"] for name in module.state_dict()}, part)
+    return BagelPipeline(**parts, vae=vae, tokenizer=tokenizer, lm_head_file=str((folder / MODEL_FILE).absolute()))
 
 
 def read_sizes(folder: Path) -> Sizes:
     language = _read_config(folder / LLM_CONFIG, LanguageConfig)
     vision = _read_config(folder / VIT_CONFIG, VisionConfig)
-    model, vae = _read_shapes(folder / MODEL_FILE), _read_shapes(folder / VAE_FILE)
+    model, vae = ({name: one.shape for name, one in list_tensors([folder / file]).items()} for file in _WEIGHT_FILES)
     try:
         if model[LM_HEAD] != (head := [language.vocab_size, language.hidden_size]):  # Not loaded until think mode.
             raise InputError(f"{folder}: {LLM_CONFIG} needs {LM_HEAD} to be {head}, but it is {model[LM_HEAD]}.")
@@ -196,18 +162,11 @@ def sizes_from(language: LanguageConfig, vision: VisionConfig, model: Shapes, va
     )
 
 
-def _read_shapes(path: Path) -> Shapes:
-    return {name: tensor.shape for name, tensor in list_tensors([path]).items()}
-
-
 def _count(pattern: str, shapes: Shapes) -> int:
     return 1 + max((int(found[1]) for name in shapes if (found := re.match(pattern, name))), default=0)
 
 
-_Config = TypeVar("_Config", bound=BaseModel)
-
-
-def _read_config(path: Path, schema: type[_Config]) -> _Config:
+def _read_config(path: Path, schema: type[BaseModel]) -> Any:
     try:
         return schema.model_validate(read_config(path))
     except ValidationError as error:

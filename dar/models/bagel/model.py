@@ -180,18 +180,10 @@ class BagelVision(ModelMixin, ConfigMixin):
         output_size: int = 3584,
     ) -> None:
         super().__init__()
-        encoder = SiglipVisionConfig(
-            hidden_size=hidden_size,
-            intermediate_size=intermediate_size,
-            num_hidden_layers=num_hidden_layers,
-            num_attention_heads=num_attention_heads,
-            layer_norm_eps=layer_norm_eps,
-            hidden_act=hidden_act,
-            attn_implementation="sdpa",
-        )
+        shared = {name: value for name, value in self.config.items() if not name.startswith("_")}
         self.patch_embedding = nn.Linear(3 * patch_size**2, hidden_size)
         self.position_embedding = PositionTable(grid_side, hidden_size)
-        self.encoder = SiglipEncoder(encoder)
+        self.encoder = SiglipEncoder(SiglipVisionConfig(**shared, attn_implementation="sdpa"))
         self.post_layernorm = nn.LayerNorm(hidden_size, layer_norm_eps)
         self.fc1 = nn.Linear(hidden_size, output_size)
         self.fc2 = nn.Linear(output_size, output_size)

@@ -62,14 +62,6 @@ class Settings:
         if not 0 <= self.cfg_interval[0] <= self.cfg_interval[1] <= 1:
             raise ValueError(f"cfg_interval must be (low, high) with 0 <= low <= high <= 1, not {self.cfg_interval}")
 
-    @property
-    def steps(self) -> int:
-        return self.num_timesteps - 1
-
-    @staticmethod
-    def for_steps(steps: int) -> dict[str, int]:
-        return {"num_timesteps": steps + 1}
-
     def timesteps(self) -> torch.Tensor:
         """From 1 (noise) to 0, on the CPU. There is one step between each two."""
         even = torch.linspace(1, 0, self.num_timesteps, dtype=torch.float32, device="cpu")

@@ -1,6 +1,5 @@
 """The adapter for upstream BAGEL's own inferencer, from a checkout."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -50,7 +49,8 @@ class Upstream(UpstreamAdapter):
             raise InputError(
                 f"{folder}: upstream needs vocab.json, merges.txt and tokenizer_config.json: {error}"
             ) from error
-        model, vae = empty_model(code, sizes), empty_vae(code, sizes)
+        with init_empty_weights():
+            model, vae = empty_model(code, sizes), code.autoencoder.AutoEncoder(_vae_parameters(code, sizes))
         Placement(torch.device("cpu"), torch.float32).fill(vae, match_weights(vae, [folder / VAE_FILE]), "vae")
         self.placement.fill(model, match_weights(model, [folder / MODEL_FILE]), "model")
         # Upstream builds every input on the CPU and relies on these hooks to move it.
@@ -161,14 +161,6 @@ def _drawing_from(generator: torch.Generator | None) -> Iterator[None]:
 
 
 def import_checkout(checkout: Path) -> SimpleNamespace:
-    checkout = checkout.expanduser().resolve()
-    for name in ("inferencer", "modeling", "data"):
-        if (
-            (checkout / "inferencer.py").is_file()
-            and name in sys.modules
-            and checkout not in Path(getattr(sys.modules[name], "__file__", None) or "").parents
-        ):
-            raise UnsupportedError(f"Upstream BAGEL needs the module name {name!r}, which is taken in this process.")
     code = import_from(checkout, "ByteDance-Seed/Bagel", _MODULES)
     # transformers 5 has no entry for plain RoPE any more.
     code.qwen2.ROPE_INIT_FUNCTIONS = {"default": _plain_rope} | code.qwen2.ROPE_INIT_FUNCTIONS
@@ -201,11 +193,6 @@ def empty_model(code: SimpleNamespace, sizes: Sizes) -> Any:
         model = code.bagel.Bagel(code.bagel.Qwen2ForCausalLM(language), code.bagel.SiglipVisionModel(vision), config)
         model.vit_model.vision_model.embeddings.convert_conv2d_to_linear(vision, meta=True)
     return model
-
-
-def empty_vae(code: SimpleNamespace, sizes: Sizes) -> Any:
-    with init_empty_weights():
-        return code.autoencoder.AutoEncoder(_vae_parameters(code, sizes))
 
 
 def _vae_parameters(code: SimpleNamespace, sizes: Sizes) -> Any:

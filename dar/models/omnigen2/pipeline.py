@@ -71,7 +71,7 @@ class OmniGen2Pipeline(Pipeline, LoraLoader):
         ]
         if references and hasattr(getattr(self.vae, "_hf_hook", None), "prev_module_hook"):
             self.maybe_free_model_hooks()  # Model offload expects the VAE last, and would leave it on the GPU.
-        times = flow_times(settings.steps, latents.shape[2:].numel(), self.config.dynamic_time_shift)
+        times = flow_times(settings.num_inference_steps, latents.shape[2:].numel(), self.config.dynamic_time_shift)
         return OmniGen2Conditioning(texts[0], texts[1], references, settings, times, output_size), latents
 
     def velocity(

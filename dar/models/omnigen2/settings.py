@@ -49,14 +49,6 @@ class Settings:
             raise ValueError("the start must not come after the end")
         return ends
 
-    @property
-    def steps(self) -> int:
-        return self.num_inference_steps
-
-    @staticmethod
-    def for_steps(steps: int) -> dict[str, int]:
-        return {"num_inference_steps": steps}
-
     def check(self, sizes: Sequence[tuple[int, int]], folder: Path | None) -> None:
         """What can be refused before the weights load."""
         self.output_sizes(self.reference_sizes(sizes))

@@ -8,17 +8,9 @@ from safetensors.torch import load_file, save_file
 
 import dar
 from dar.errors import InputError
-from dar.models.bagel.loading import (
-    LM_HEAD,
-    LanguageConfig,
-    VisionConfig,
-    empty_models,
-    empty_vae,
-    model_name,
-    sizes_from,
-    vae_name,
-)
-from dar.models.bagel.model import BagelTransformer
+from dar.models.bagel.loading import LM_HEAD, LanguageConfig, VisionConfig, model_name, sizes_from, vae_name
+from dar.models.bagel.model import BagelTransformer, BagelVision
+from dar.models.bagel.vae import build_vae
 from dar.models.registry import MODELS
 from tests.models.bagel.golden import CHECKPOINT, Case, read_json
 
@@ -47,11 +39,14 @@ def test_real_size_has_exactly_the_real_tensors():
         language = LanguageConfig(**BagelTransformer().config)
     vision = VisionConfig(hidden_size=1152, intermediate_size=4304, num_attention_heads=16, patch_size=14)
     sizes = sizes_from(language, vision, model, vae)
-    models = shapes(empty_models(sizes))
+    with torch.device("meta"):
+        parts = {"transformer": BagelTransformer(**sizes.transformer), "vit": BagelVision(**sizes.vit)}
+        models, ours = shapes(torch.nn.ModuleDict(parts)), shapes(build_vae(**sizes.vae))
+    as_convolutions = {name: [*shape, 1, 1] for name, shape in ours.items() if len(shape) == 2}
     assert models == {model_name(name): shape for name, shape in model.items() if name != LM_HEAD}
     assert len(models) == 1223 - 1
-    assert shapes(empty_vae(sizes)) == {vae_name(name, levels=4): shape for name, shape in vae.items()}
-    assert len(shapes(empty_vae(sizes))) == 244
+    assert ours | as_convolutions == {vae_name(name, levels=4): shape for name, shape in vae.items()}
+    assert len(ours) == 244
 
 
 def test_hub_files_are_enough_whatever_config_json_holds(folder, monkeypatch):
