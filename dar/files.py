@@ -34,22 +34,7 @@ def read_json(path: Path, limit: int = MEGABYTE) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid JSON: {error}.{_json_advice(error, text)}") from error
-
-
-def _json_advice(error: Exception, text: str) -> str:
-    if not isinstance(error, json.JSONDecodeError):
-        return ""
-    before, after = text[: error.pos].rstrip(), text[error.pos :]
-    likely_causes = [
-        (not text.strip(), " The file is empty."),
-        (not after.strip() or "Unterminated" in error.msg, " The file is cut off: restore it, or download it again."),
-        (after.startswith("```"), " Remove the Markdown fence."),
-        (after.startswith(("//", "/*", "#")), " Remove the comment."),
-        (before.endswith(",") and after.startswith(("]", "}")), " Remove the trailing comma."),
-        ("escape" in error.msg, " Double each backslash."),
-    ]
-    return next((advice for applies, advice in likely_causes if applies), "")
+        raise InputError(f"{path}: not valid JSON: {error}.") from error
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
