@@ -1,0 +1,231 @@
+"""Runs every example of the README and docs/. "Examples in the manual" in docs/architecture.md has the rules."""
+
+import argparse
+import functools
+import itertools
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import diffusers
+import pytest
+import typer
+import yaml
+from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus
+
+import dar
+from dar.cli import app
+from tests.docs.manual import PAGES, commands, examples, inline_code
+from tests.hosts.tiny_pipelines import PIPELINES, pipeline
+from tests.judge.server import ScriptedJudge
+from tests.models.bagel.golden import CHECKPOINT as TINY_BAGEL
+from tests.support import ROOT, noise_picture, run_dar, sample_project
+
+# Commands that start like this are not run. Where the flags are ours, they are checked all the same.
+NOT_RUN = {
+    "pip": "installs packages",
+    "git": "needs the network",
+    "hf": "needs the network",
+    "vllm": "is a real judge",
+    "(cd": "runs the official evaluator's own script",
+    "make": "builds an environment",
+    "dar demo": "takes 20 seconds, and has its own tests",
+    "python -m benchmarks.": "takes minutes",
+    "python benchmarks/": "takes minutes",
+    "python -m training.": "takes minutes",
+}
+LAUNCHERS = ("torchrun", "accelerate launch")  # Their script runs, as one process.
+PICTURES = [
+    "cat.png",
+    "sofa.png",
+    "dog.png",
+    "face.png",
+    *(f"dar-demo/data/object_composition/refs/case_0002_{name}.png" for name in ("RA", "RB")),
+]
+STAND_INS = {"OmniGen2/OmniGen2": "miniature", "ByteDance-Seed/BAGEL-7B-MoT": TINY_BAGEL.as_posix(), "cuda": "cpu"}
+SCRIPT_MODELS = {"generate_omnigen2.py": "miniature", "generate_bagel.py": TINY_BAGEL.as_posix()}
+SMALL_BAGEL = {"vae_min_size": 64, "vit_min_size": 42, "num_timesteps": 4}
+HUB_PIPELINES = {
+    "black-forest-labs/FLUX.2-dev": "Flux2Pipeline",
+    "black-forest-labs/FLUX.1-Kontext-dev": "FluxKontextPipeline",
+    "Qwen/Qwen-Image-Edit": "QwenImageEditPipeline",
+    "Shitao/OmniGen-v1-diffusers": "OmniGenPipeline",
+}
+COMMANDS = typer.main.get_command(app).commands
+
+
+def each_page(test):
+    return pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)(test)
+
+
+def with_defaults(pipe, defaults, monkeypatch):
+    stock = type(pipe).__call__
+    call = functools.wraps(stock)(lambda *args, **kwargs: stock(*args, **defaults | kwargs))
+    monkeypatch.setattr(type(pipe), "__call__", call)
+    return pipe
+
+
+def tiny_pipeline(name, monkeypatch):
+    pytest.importorskip("torchvision")
+    for module, extra in ((pipeline_qwenimage_edit, (None,)), (pipeline_qwenimage_edit_plus, ())):
+        monkeypatch.setattr(module, "calculate_dimensions", lambda *_, extra=extra: (64, 64, *extra))
+    small = {"height": 64, "width": 64, "num_inference_steps": 2}
+    return with_defaults(pipeline(name), small | PIPELINES[name][1], monkeypatch)
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """A project of three cases as the working directory, with pictures, tiny models and a scripted judge."""
+    root = sample_project(tmp_path)
+    for case in root.glob("data/*/cases/*.yaml"):
+        if not case.match("object_composition/cases/*") and not case.match("story_infer/cases/case_0001.yaml"):
+            case.unlink()
+    for seed, name in enumerate(PICTURES):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        noise_picture(96, 96, seed).save(root / name)
+    (root / "MICON-Bench").mkdir()
+    (root / "MICON-Bench/Evaluation").symlink_to(root)
+    monkeypatch.chdir(root)
+    load = dar.load
+
+    def load_small(model, *args, **kwargs):
+        pipe = load(model, *args, **kwargs)
+        return with_defaults(pipe, SMALL_BAGEL, monkeypatch) if model == TINY_BAGEL.as_posix() else pipe
+
+    monkeypatch.setattr(dar, "load", load_small)
+    monkeypatch.setattr(
+        diffusers.DiffusionPipeline,
+        "from_pretrained",
+        lambda name, **_: tiny_pipeline(HUB_PIPELINES[name], monkeypatch),
+    )
+    with ScriptedJudge() as judge, mock.patch.dict(os.environ, PWD=str(root), no_proxy="127.0.0.1", JUDGE=judge.url):
+        config = root / "configs/judge_models.yaml"
+        config.write_text(config.read_text().replace("http://127.0.0.1:0/v1", judge.url))
+        yield root
+
+
+def with_stand_ins(code):
+    for real, stand_in in STAND_INS.items():
+        code = re.sub(rf"(?<![\w.]){re.escape(real)}(?![\w.])", stand_in, code)
+    return re.sub(r"https?://[^\s\"']+/v1\b", os.environ["JUDGE"], code)
+
+
+def run_example(page, example, namespace):
+    code = with_stand_ins(example.code)
+    if example.file:
+        Path(example.file).parent.mkdir(parents=True, exist_ok=True)
+        Path(example.file).write_text(code, "utf-8")
+    elif example.language == "python":
+        program = compile("\n" * example.line + code, page, "exec")
+        if not example.not_run_because:
+            exec(program, namespace)
+    elif example.language == "bash":
+        for words in commands(code):
+            if example.not_run_because or " ".join(words).startswith(tuple(NOT_RUN)):
+                check_flags(words)
+            else:
+                assert run_command(words) == 0, f"{page.name}: {' '.join(words)}"
+    elif example.language in ("yaml", "json"):
+        assert (yaml.safe_load if example.language == "yaml" else json.loads)(code)
+    else:
+        assert example.language == "text", f"{page.name}, line {example.line}: say what the block holds"
+
+
+def run_command(words):
+    if " ".join(words).startswith(LAUNCHERS):
+        words = ["python", *itertools.dropwhile(lambda word: word != "-m" and not word.endswith(".py"), words)]
+    match words:
+        case ["export", assignment] | [assignment] if "=" in assignment:
+            os.environ.update([assignment.split("=", 1)])
+            return 0
+        case ["dar", *arguments] | ["python", "-m", "dar", *arguments]:
+            return run_dar(*arguments, *small_settings(arguments))
+        case ["python", script, *arguments]:
+            arguments += ["--model", SCRIPT_MODELS[Path(script).name]]
+            argv = [script, *arguments, *small_settings(arguments)]
+            with mock.patch.object(sys, "argv", argv), pytest.raises(SystemExit) as stop:
+                runpy.run_path(str(ROOT / script), run_name="__main__")
+            return stop.value.code
+        case ["bash", script, *arguments]:
+            path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+            return subprocess.call(["bash", ROOT / script, *arguments], env=os.environ | {"PATH": path})
+    pytest.fail(f"`{' '.join(words)}` is neither ours nor in NOT_RUN")
+
+
+def small_settings(arguments):
+    settings = SMALL_BAGEL if TINY_BAGEL.as_posix() in arguments else {}
+    return [f"--set={name}={value}" for name, value in settings.items() if f"{name}=" not in " ".join(arguments)]
+
+
+def check_flags(words):
+    """That the command and its flags exist, without running it."""
+    flags = {word.partition("=")[0] for word in words if word.startswith("--")}
+    match words:
+        case ["dar", command, *_] if not command.startswith("-"):
+            assert flags <= flags_of(COMMANDS[command]), words
+        case ["python", script, *_] | [script, *_] if Path(script).name in SCRIPT_MODELS:
+            assert flags <= flags_of(COMMANDS["generate"]), words
+        case ["make", *targets]:
+            known = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+            assert {target for target in targets if "=" not in target} <= set(known), words
+        case ["python", "-m", module, *arguments] if module.startswith(("benchmarks.", "training.", "tests.")):
+            parse_only(ROOT / f"{module.replace('.', '/')}.py", arguments)
+        case ["python", script, *arguments] if script.startswith("benchmarks/"):
+            parse_only(ROOT / script, arguments)
+
+
+def flags_of(command):
+    return {"--help", *(flag for parameter in command.params for flag in parameter.opts + parameter.secondary_opts)}
+
+
+def parse_only(script, arguments):
+    """Stops the script as soon as argparse has accepted the arguments."""
+    if ".parse_args(" not in script.read_text("utf-8"):
+        assert not arguments, script
+        return
+
+    def parse_and_stop(parser, *_):
+        sys.exit(parser.parse_known_args(arguments)[1] or 0)
+
+    with mock.patch.object(argparse.ArgumentParser, "parse_args", parse_and_stop), pytest.raises(SystemExit) as stop:
+        runpy.run_path(str(script), run_name="__main__")
+    assert stop.value.code == 0, (script, arguments)
+
+
+@each_page
+def test_the_examples_run_in_order(page, workspace):
+    found, namespace = list(examples(page)), {"__name__": __name__}
+    assert 2 * len(found) == page.read_text("utf-8").count("```")
+    for example in found:
+        run_example(page, example, namespace)
+
+
+@each_page
+def test_commands_in_the_text_exist(page):
+    for code in inline_code(page):
+        check_flags(code.replace("[", "").replace("]", "").split())
+
+
+@pytest.mark.parametrize(
+    "model", ["BAGEL", "Flux2Pipeline", "Flux2KleinPipeline", "Flux2KleinKVPipeline", "QwenImageEditPlusPipeline"]
+)
+def test_the_first_example_works_on_the_other_models_that_it_names(model, workspace, monkeypatch):
+    pipe = dar.load(TINY_BAGEL.as_posix()) if model == "BAGEL" else tiny_pipeline(model, monkeypatch)
+    handles, apply = [], dar.apply
+    monkeypatch.setattr(dar, "load", lambda _: pipe)
+    monkeypatch.setattr(dar, "apply", lambda model: handles.append(apply(model)))
+    run_example(PAGES[0], next(each for each in examples(PAGES[0]) if each.language == "python"), {})
+    assert handles[0].calls and (workspace / "out.png").exists()
+
+
+@pytest.mark.parametrize(
+    "command", ["dar report a --no-such", "dar nothing", "make nothing", "python -m benchmarks.kernel --no-such"]
+)
+def test_a_wrong_command_is_noticed_without_running_it(command):
+    with pytest.raises((AssertionError, KeyError)):
+        check_flags(command.split())

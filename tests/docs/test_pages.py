@@ -1,0 +1,34 @@
+"""The manual's links, and that it covers the public surface."""
+
+import re
+
+import pytest
+import typer
+
+import dar
+from dar.cli import app
+from tests.docs.manual import PAGES
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#, ]*)#?([^), ]*)\)", page.read_text("utf-8")):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], anchor
+
+
+def test_the_reference_lists_exactly_the_public_names():
+    listed = re.findall(r"^\| `dar\.(\w+)", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE)
+    assert sorted(listed) == sorted(dar.__all__) and all(hasattr(dar, name) for name in listed)
+
+
+def test_the_readme_lists_every_page_and_the_manual_names_every_flag():
+    texts = [page.read_text("utf-8") for page in PAGES]
+    assert [page.name for page in PAGES[1:] if f"{page.relative_to(ROOT).as_posix()})" not in texts[0]] == []
+    commands = typer.main.get_command(app).commands.values()
+    flags = {flag for command in commands for each in command.params for flag in each.opts if flag.startswith("--")}
+    assert flags - set(re.findall(r"--[\w-]+", " ".join(texts))) == set()
