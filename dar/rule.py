@@ -1,6 +1,10 @@
-"""DAR turns keys into keys. This module knows no host. Tensors are (batch, tokens, heads, dim)."""
+"""The method in three steps: score each reference key, weigh the scores, and apply the weights.
+
+`dar.kernels` spells the steps for each device. This module knows no host. Tensors are (batch, tokens, heads, dim).
+"""
 
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import List, Optional  # noqa: UP035 - torch 2.5 reads only these spellings in an operator's signature
 
 import torch
@@ -13,6 +17,10 @@ from dar.kernels.common import Weighing, weighted
 from dar.layout import Layout
 
 _DEFAULTS = Config()
+# An operator takes only plain values, so a config crosses it as its numbers and its words. The other fields say where
+# to act, which is settled before.
+_NUMBERS = {field.name: type(field.default) for field in fields(Config) if isinstance(field.default, int | float)}
+_WORDS = [field.name for field in fields(Config) if isinstance(field.default, str)]
 
 
 def rebalance(
@@ -50,8 +58,9 @@ def rebalance(
     scale = None if scale is None else as_number("scale", scale)
     counts = [1 + len(row.references) for row in layouts]
     ends = [end for row in layouts for span in (row.target, *row.references) for end in (span.start, span.stop)]
-    options = (config.gamma, config.tau_high, config.tau_low, config.queries, config.scope, config.backend)
-    return weighted(key, _layout_weights(query.detach(), key.detach(), counts, ends, scale, *options))
+    numbers = [float(getattr(config, name)) for name in _NUMBERS]
+    words = "\n".join(getattr(config, name) for name in _WORDS)
+    return weighted(key, _layout_weights(query.detach(), key.detach(), counts, ends, scale, numbers, words))
 
 
 def needs_operator(key: Tensor) -> bool:
@@ -76,9 +85,9 @@ def weigh_rows(
         return {row: kernel(query[row], key[row], layout, config, scale, scale_keys) for row, layout in rows.items()}
 
 
-def weight_per_key(key: Tensor, layouts: Sequence[Layout], weighings: dict[int, Weighing]) -> Tensor:
+def per_key(key: Tensor, layouts: Sequence[Layout], weighings: dict[int, Weighing]) -> Tensor:
     """(batch, tokens), with 1 outside the references."""
-    every = empty_weights(key).fill_(1)
+    every = ones_per_key(key)
     for row, (_, weights) in weighings.items():
         spans = layouts[row].references
         for span, part in zip(spans, weights.split([span.tokens for span in spans]), strict=True):
@@ -86,8 +95,8 @@ def weight_per_key(key: Tensor, layouts: Sequence[Layout], weighings: dict[int, 
     return every
 
 
-def empty_weights(key: Tensor) -> Tensor:
-    return key.new_empty(key.shape[:2], dtype=torch.promote_types(key.dtype, torch.float32))
+def ones_per_key(key: Tensor) -> Tensor:
+    return key.new_ones(key.shape[:2], dtype=torch.promote_types(key.dtype, torch.float32))
 
 
 def layout_per_row(layout: Layout | Sequence[Layout], batch: int) -> Sequence[Layout]:
@@ -142,17 +151,14 @@ def _layout_weights(
     span_counts: List[int],  # noqa: UP006
     span_ends: List[int],  # noqa: UP006
     scale: Optional[float],  # noqa: UP045
-    gamma: float,
-    tau_high: float,
-    tau_low: float,
-    queries: int,
-    scope: str,
-    backend: str,
+    numbers: List[float],  # noqa: UP006
+    words: str,
 ) -> Tensor:
     spans = iter(zip(span_ends[::2], span_ends[1::2], strict=True))
     layouts = [Layout(next(spans), [next(spans) for _ in range(count - 1)]) for count in span_counts]
-    config = Config(gamma, tau_high, tau_low, queries, scope, backend=backend)
-    return weight_per_key(key, layouts, weigh_rows(query, key, layouts, config, scale, scale_keys=False))
+    options = {name: kind(value) for (name, kind), value in zip(_NUMBERS.items(), numbers, strict=True)}
+    config = Config(**options, **dict(zip(_WORDS, words.split("\n"), strict=True)))  # type: ignore[arg-type]
+    return per_key(key, layouts, weigh_rows(query, key, layouts, config, scale, scale_keys=False))
 
 
-_layout_weights.register_fake(lambda query, key, *_: empty_weights(key))
+_layout_weights.register_fake(lambda query, key, *_: ones_per_key(key))

@@ -25,7 +25,8 @@ class Kernel(Protocol):
     def __call__(
         self, query: Tensor, key: Tensor, layout: Layout, config: Config, scale: float, scale_keys: bool
     ) -> Weighing:
-        """Scores and weighs the reference keys, and with `scale_keys` multiplies them in place."""
+        """The paper's three steps in one call, so that a GPU can fuse them: scores the reference keys, weighs the
+        scores, and with `scale_keys` applies the weights to the keys, in place."""
 
 
 def stage(name: str) -> AbstractContextManager[Any]:

@@ -19,9 +19,9 @@ def weigh(query: Tensor, key: Tensor, layout: Layout, config: Config, scale: flo
     device = key.device.type
     full_precision = torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()
     with stage("score"), full_precision:
-        scores = _scores(_sampled(query, layout, config), _reference_keys(key, layout), scale)
+        scores = _score(_sampled(query, layout, config), _reference_keys(key, layout), scale)
     with stage("weigh"):
-        weights = torch.cat([_weights(group, config) for group in scores.split(group_sizes(layout, config))])
+        weights = torch.cat([_weigh(group, config) for group in scores.split(group_sizes(layout, config))])
     if scale_keys:
         with stage("scale"):
             scale_in_place(key, layout, weights)
@@ -44,7 +44,7 @@ def _reference_keys(key: Tensor, layout: Layout) -> Tensor:
     return torch.cat([key[span.start : span.stop] for span in spans])
 
 
-def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
+def _score(query: Tensor, key: Tensor, scale: float) -> Tensor:
     dtype = torch.promote_types(key.dtype, torch.float32)
     keys, kv_heads, _ = key.shape
     # The query heads that share a key head become rows of one matmul: (kv heads, rows, dim).
@@ -61,7 +61,7 @@ def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
     return scores
 
 
-def _weights(scores: Tensor, config: Config) -> Tensor:
+def _weigh(scores: Tensor, config: Config) -> Tensor:
     low, high = torch.aminmax(scores)
     spread = high - low
     # NaN fails both comparisons, so flat and non-finite groups keep weight 1.

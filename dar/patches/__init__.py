@@ -4,18 +4,19 @@ from typing import Any
 
 from dar.config import Config, with_options
 from dar.errors import UnsupportedError
-from dar.patches.bagel import BagelPatch
-from dar.patches.diffusers import DIFFUSERS_HOSTS
+from dar.patches.base import transformer_of
 from dar.patches.handle import Handle, attach, detach
-from dar.patches.hooked import transformer_of
-from dar.patches.omnigen2 import OmniGen2Patch, OmniGen2Processor
-from dar.patches.registered import HOSTS, RegisteredPatch, register_host
+from dar.patches.hosts.bagel import BagelPatch
+from dar.patches.hosts.diffusers import DIFFUSERS_HOSTS
+from dar.patches.hosts.omnigen2 import OmniGen2Patch, OmniGen2Processor
+from dar.patches.hosts.registered import HOSTS, RegisteredPatch, register_host
+from dar.patches.hosts.upstream_bagel import UpstreamBagelPatch
 from dar.patches.steps import EmptyIntervalWarning
 
 __all__ = ["EmptyIntervalWarning", "Handle", "OmniGen2Processor", "apply", "backend_used", "register_host", "remove"]
 
 HOSTS.update(DIFFUSERS_HOSTS)
-_PATCHES: tuple[Any, ...] = (RegisteredPatch, OmniGen2Patch, BagelPatch)
+_PATCHES: tuple[Any, ...] = (RegisteredPatch, OmniGen2Patch, BagelPatch, UpstreamBagelPatch)
 _SUPPORTED = "OmniGen2, BAGEL, FLUX.2, FLUX.2 klein, FLUX.1 Kontext, Qwen-Image-Edit (and Plus) and OmniGen v1"
 
 

@@ -7,9 +7,11 @@ import torch
 
 from dar.config import Config
 from dar.errors import NotAppliedError
-from dar.patches.core import PATCH_ATTRIBUTE, Patch
+from dar.patches.base import Patch
 from dar.patches.recorder import recording
 from dar.trace import Trace
+
+PATCH_ATTRIBUTE = "_dar_patch"
 
 
 class Handle:

@@ -45,7 +45,7 @@ def recording(model: object) -> Iterator[Trace]:
 
 @dataclass(slots=True)
 class _Call:
-    forward: int
+    pass_index: int
     layer: int
     row: int
     pictures: _Pictures
@@ -59,17 +59,18 @@ class Recorder:
         self.model = model
         self.calls: list[_Call] = []
         self._times: list[Tensor | float | None] = []
-        self._steps: list[int | None] = []
+        self._counts: list[tuple[int | None, int | None]] = []
         self._totals: dict[tuple[int, _Pictures, torch.device], tuple[Tensor, int]] = {}
         self.trace = Trace(self._read)
 
-    def open_pass(self, time: Tensor | float | None, step: int | None) -> Callable[..., None]:
-        self._steps.append(step)
+    def open_pass(self, time: Tensor | float | None, step: int | None, branch: int | None) -> Callable[..., None]:
+        """`step` and `branch` are the sampler's own, if it tells them."""
+        self._counts.append((step, branch))
         self._times.append(time.detach().flatten().clone() if isinstance(time, Tensor) else time)
         return partial(self._record, len(self._times) - 1)
 
     def _record(
-        self, forward: int, layer: int, row: int, layout: Layout, before: Weighing, after: Tensor, summed: int
+        self, pass_index: int, layer: int, row: int, layout: Layout, before: Weighing, after: Tensor, summed: int
     ) -> None:
         """`summed` is the number of softmax rows in a score: sampled queries times heads."""
         spans = layout.references
@@ -77,7 +78,7 @@ class Recorder:
         mass, weights = before.scores.float() / summed, before.weights.float()
         per_key = torch.stack([mass, after.float() / summed, (weights > 1).float(), (weights < 1).float()])
         sums = torch.stack([part.sum(1) for part in per_key.split([span.tokens for span in spans], dim=1)])
-        self.calls.append(_Call(forward, layer, row, pictures, sums))
+        self.calls.append(_Call(pass_index, layer, row, pictures, sums))
         total, count = self._totals.get((row, pictures, mass.device), (0, 0))
         self._totals[row, pictures, mass.device] = (total + torch.stack([mass, weights]), count + 1)
         self.trace._forget()
@@ -87,18 +88,18 @@ class Recorder:
 
     def _records(self) -> np.ndarray:
         times = [t.tolist() if isinstance(t, Tensor) else [math.nan if t is None else t] for t in self._times]
-        # In bfloat16, neighbouring steps can have one time, so the sampler's own count goes too.
-        marks = [(time[0], step) for time, step in zip(times, self._steps, strict=True)]
         places: list[tuple[int, int]] = []
-        for index, mark in enumerate(marks):
-            step, branch = places[-1] if places else (-1, 0)
-            places.append(
-                (step, branch + 1) if index and mark == marks[index - 1] and not math.isnan(mark[0]) else (step + 1, 0)
-            )
+        step, branch, last_time, last_index = -1, 0, math.nan, None
+        for time, (index, given_branch) in zip(times, self._counts, strict=True):
+            # In bfloat16 neighbouring steps can have one time, so the sampler's count has to agree too.
+            same_step = time[0] == last_time and index == last_index and given_branch != 0
+            step, branch = (step, branch + 1) if same_step else (step + 1, 0)
+            places.append((step, branch if given_branch is None else given_branch))
+            last_time, last_index = time[0], index
         records = []
         for call in self.calls:
-            time, sums = times[call.forward], call.sums.cpu().numpy()
-            where = (*places[call.forward], call.row, call.layer)
+            time, sums = times[call.pass_index], call.sums.cpu().numpy()
+            where = (*places[call.pass_index], call.row, call.layer)
             for image in dict.fromkeys(image for image, _ in call.pictures):
                 own = [index for index, (shown, _) in enumerate(call.pictures) if shown == image]
                 before, after, boosted, suppressed = sums[own].sum(0)

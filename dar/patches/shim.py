@@ -7,17 +7,13 @@ inside a patched layer, so other models and threads are untouched.
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
-
-Interceptor = Callable[..., Any]
-"""Called as `interceptor(stock, *args, **kwargs)` in place of `stock(*args, **kwargs)`."""
 
 
 class _Running(threading.local):
     def __init__(self) -> None:
-        self.name: str | None = None
-        self.interceptor: Interceptor | None = None
+        self.interceptor: Any = None
 
 
 _running = _Running()
@@ -26,32 +22,31 @@ _swaps: dict[tuple[int, str], "_Swap"] = {}
 
 
 class _Swap:
-    def __init__(self, namespace: dict[str, Any], name: str) -> None:
+    def __init__(self, namespace: dict[str, Any], name: str, users: Iterable[Any]) -> None:
         self.namespace, self.name, self.stock = namespace, name, namespace[name]
-        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet(users)
         self.shim = namespace[name] = _shim(name, self.stock)
 
 
 def _shim(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     def shim(*args: Any, **kwargs: Any) -> Any:
         interceptor = _running.interceptor
-        if interceptor is None or _running.name != name:
+        if interceptor is None or not hasattr(interceptor, name):
             return stock(*args, **kwargs)
         # Off meanwhile, since `stock` may itself lead to a shim.
-        return intercepting(None, None, interceptor, stock, *args, **kwargs)
+        return intercepting(None, getattr(interceptor, name), stock, *args, **kwargs)
 
     return functools.update_wrapper(shim, stock, updated=())
 
 
-def hold(user: object, namespace: dict[str, Any], name: str) -> None:
-    """Keeps `namespace[name]` shimmed for `user`. Cheap to repeat, which mends a name that other code has rebound."""
+def hold(user: object, owner: type, method: str, name: str) -> None:
+    """Keeps `name` shimmed for `user` wherever that method sees it. Repeating mends a name that was rebound."""
     with _lock:
-        swap = _swaps.get((id(namespace), name))
-        if swap is None or namespace[name] is not swap.shim:
-            users = swap.users if swap else ()
-            swap = _swaps[id(namespace), name] = _Swap(namespace, name)
-            swap.users.update(users)
-        swap.users.add(user)
+        for namespace in namespaces_of(owner, method, name):
+            swap = _swaps.get((id(namespace), name))
+            if swap is None or namespace[name] is not swap.shim:
+                swap = _swaps[id(namespace), name] = _Swap(namespace, name, swap.users if swap else ())
+            swap.users.add(user)
 
 
 def release(user: object) -> None:
@@ -61,7 +56,7 @@ def release(user: object) -> None:
             swap.users.discard(user)
             if not swap.users:
                 del _swaps[key]
-                if swap.namespace[swap.name] is swap.shim:
+                if swap.namespace.get(swap.name) is swap.shim:
                     swap.namespace[swap.name] = swap.stock
 
 
@@ -72,13 +67,10 @@ def namespaces_of(function_owner: type, method: str, name: str) -> list[dict[str
     return [namespace for namespace in found if name in namespace]
 
 
-def intercepting(
-    name: str | None, interceptor: Interceptor | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Calls `function`, with this thread's calls to the shimmed `name` going through `interceptor`."""
-    outer = _running.name, _running.interceptor
-    _running.name, _running.interceptor = name, interceptor
+def intercepting(interceptor: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `function`. Meanwhile a shimmed `name(...)` on this thread becomes `interceptor.name(stock, ...)`."""
+    outer, _running.interceptor = _running.interceptor, interceptor
     try:
         return function(*args, **kwargs)
     finally:
-        _running.name, _running.interceptor = outer
+        _running.interceptor = outer

@@ -21,9 +21,9 @@ from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwen
 import dar
 from dar.cli import app
 from tests.docs.manual import PAGES, commands, examples, inline_code
-from tests.hosts.tiny_pipelines import PIPELINES, pipeline
 from tests.judge.server import ScriptedJudge
 from tests.models.bagel.golden import CHECKPOINT as TINY_BAGEL
+from tests.patches.tiny_pipelines import PIPELINES, pipeline
 from tests.support import ROOT, noise_picture, run_dar, sample_project
 
 # Commands that start like this are not run. Where the flags are ours, they are checked all the same.

@@ -7,7 +7,7 @@ import torch
 import dar
 from dar.models.adapters import adapter_for, adapter_of
 from dar.models.registry import MODELS
-from tests.hosts.tiny_pipelines import FLUX2, pipeline
+from tests.patches.tiny_pipelines import FLUX2, pipeline
 from tests.support import DATA, ROOT, noise_picture
 
 SIZE = {"height": 32, "width": 48}

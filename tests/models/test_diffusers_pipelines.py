@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 import dar
 from dar.models.adapters import adapter_for
 from dar.models.checkpoints import fingerprint
-from tests.hosts.tiny_pipelines import pipeline
+from tests.patches.tiny_pipelines import pipeline
 
 KLEIN = "Flux2KleinPipeline"
 

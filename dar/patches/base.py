@@ -1,28 +1,76 @@
-"""Patches for models whose layout can be read from the arguments of `forward`."""
+"""What every host's patch shares."""
 
 import inspect
-from abc import abstractmethod
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dar.errors import UnsupportedError
+from dar.config import Config, acts_in
+from dar.errors import InputError, UnsupportedError
 from dar.kernels.common import stage
-from dar.layout import Layout, Step
+from dar.layout import Layout, Pass
 from dar.patches import shim
-from dar.patches.core import Patch
+from dar.patches.passes import PassState, PatchedLayer, activate, running
+from dar.patches.steps import IntervalWatch
 
 
-class Reading(NamedTuple):
-    """The arguments of `Patch.begin`."""
+class Patch(ABC):
+    """DAR on one model. It holds plain data only, so a deep copy of the model gets a patch of its own."""
 
-    layouts: Layout | Sequence[Layout]
-    time: Tensor | float | None
-    keys: int | None = None
-    step: Step | None = None
+    queries_are_last_keys = False  # See `Pass.layouts`.
+    # Given each row's layout and the keys, what to add to each key's logit: (batch, keys).
+    key_bias: Callable[[Sequence[Layout], Tensor], Tensor] | None = None
+
+    def __init__(self, model: Any, config: Config, layer_count: int) -> None:
+        """Checks that the patch can work, and changes nothing: an earlier patch may still be in place."""
+        self.model, self.config, self.calls = model, config, 0
+        self.layers: dict[int, PatchedLayer] = {}
+        self.follow_layers(layer_count)
+        # Layers that a pass has reached. A step cache skips layers, but none before it has computed them once.
+        self.reached: set[int] = set()
+        self.backend: str | None = None  # The one that ran last.
+        self.watch = IntervalWatch(config.interval)
+
+    def follow_layers(self, count: int) -> None:
+        """Chooses among the `count` layers that the model has now."""
+        config = self.config
+        if config.layers is not None and config.layers[-1] >= count:
+            raise InputError(f"layers names {config.layers[-1]}, but this model's run from 0 to {count - 1}.")
+        self.layers = {n: self.layers.get(n) or PatchedLayer(n, config) for n in range(count) if acts_in(config, n)}
+
+    @classmethod
+    @abstractmethod
+    def recognise(cls, target: Any) -> torch.nn.Module | None:
+        """The module to patch, if `target` is this host's model or holds it."""
+
+    def check_owner(self, target: Any) -> None:  # noqa: B027
+        """Raises if `target`, the object given to `dar.apply`, would keep DAR from working."""
+
+    @abstractmethod
+    def install(self) -> None: ...
+
+    @abstractmethod
+    def uninstall(self) -> None:
+        """Leaves the model as it was found."""
+
+    def begin(self, passes: Sequence[Pass]) -> None:
+        """Opens the denoising passes of one call of the model on this thread, with or without references."""
+        self.end(completed=False)  # An interrupt may have left one open.
+        branches = [PassState(self, one, running.state) for one in passes]
+        for state in reversed(branches):
+            state.branches = branches
+            activate(state)
+
+    def end(self, completed: bool) -> None:
+        if (state := running.state) is not None and state.patch is self:
+            activate(state.outer)
+            for branch in state.branches if completed else ():
+                branch.finish()
+            state.branches.clear()
 
 
 class HookedPatch(Patch):
@@ -36,7 +84,8 @@ class HookedPatch(Patch):
     def unwire(self) -> None: ...
 
     @abstractmethod
-    def read(self, arguments: dict[str, Any]) -> Reading: ...
+    def read(self, arguments: dict[str, Any]) -> Sequence[Pass]:
+        """The denoising passes of a call of the model, from the arguments of `forward` by name."""
 
     def remember(self, arguments: dict[str, Any], output: Any) -> None:
         """For a host whose later passes depend on this one's layout."""
@@ -59,7 +108,7 @@ class HookedPatch(Patch):
         with stage("read_layout"):
             refuse_sharding(model)
             self.wire()
-            self.begin(*self.read(_named(model, args, kwargs)))
+            self.begin(self.read(_named(model, args, kwargs)))
 
     @torch.compiler.disable
     def _after(self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

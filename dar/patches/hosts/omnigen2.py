@@ -2,7 +2,8 @@
 
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,13 +11,14 @@ from torch import Tensor
 
 from dar.config import Config, acts_in, with_options
 from dar.errors import InputError, NotAppliedError, UnsupportedError
-from dar.layout import Layout, spans_from_grids
+from dar.layout import Layout, Pass, spans_from_grids
 from dar.patches import shim
-from dar.patches.core import Site
+from dar.patches.base import HookedPatch, transformer_of
 from dar.patches.handle import Handle, attach, patch_on
-from dar.patches.hooked import HookedPatch, Reading, transformer_of
+from dar.patches.interception import AttentionCall, Function, WatchSDPA, flash_arguments, flash_with_bias
+from dar.patches.passes import PatchedLayer, running
 
-_ROPE = "apply_rotary_emb"
+_UPSTREAM_FUNCTIONS = ("apply_rotary_emb", "flash_attn_varlen_func")
 _REFERENCES = "ref_image_hidden_states"
 _REFINERS = ("context_refiner", "noise_refiner", "ref_image_refiner")
 
@@ -26,8 +28,8 @@ class OmniGen2Processor:
 
         transformer.layers[3].attn.set_processor(dar.OmniGen2Processor(transformer, 3, gamma=0.2))
 
-    It runs the processor that the layer had, with that one's attention kernel, and rebalances the keys as they leave
-    RoPE. Each layer may have its own config. `dar.remove(transformer)` takes all of them off.
+    It runs the processor that the layer had, with that one's attention kernel, and rebalances the keys after RoPE.
+    Each layer may have its own config. `dar.remove(transformer)` takes all of them off.
     """
 
     def __init__(self, transformer: Any, layer: int, config: Config | None = None, **options: Any) -> None:
@@ -41,11 +43,12 @@ class OmniGen2Processor:
             patch = OmniGen2Patch(model, config, by_hand=True)
             patch.check_owner(transformer)
             attach(patch)
-        self._bind(model, Site(layer, config))
+        self._bind(model, PatchedLayer(layer, config))
 
-    def _bind(self, model: Any, site: Site) -> "OmniGen2Processor":
-        self._model, self._site = model, site
-        self._stock = _stock(model.layers[site.layer].attn.processor)
+    def _bind(self, model: Any, layer: PatchedLayer) -> "OmniGen2Processor":
+        self._model, self._layer = model, layer
+        self._stock = _stock(model.layers[layer.index].attn.processor)
+        self._built_in = bool(shim.namespaces_of(type(self._stock), "__call__", "attend"))
         return self
 
     @property
@@ -73,42 +76,61 @@ class OmniGen2Processor:
         image_rotary_emb: Any = None,  # Named, since diffusers drops every argument that a processor does not name.
         **kwargs: Any,
     ) -> Tensor:
-        return shim.intercepting(
-            _ROPE,
-            _AfterRope(self._site, getattr(attn, "scale", None)),
-            self._stock,
-            attn,
-            hidden_states,
-            encoder_hidden_states=encoder_hidden_states,
-            attention_mask=attention_mask,
-            image_rotary_emb=image_rotary_emb,
-            **kwargs,
-        )
+        kwargs |= {"attention_mask": attention_mask, "image_rotary_emb": image_rotary_emb}
+        kwargs |= {"encoder_hidden_states": encoder_hidden_states}
+        if self._built_in:
+            return shim.intercepting(AttentionCall(self._layer), self._stock, attn, hidden_states, **kwargs)
+        call = _UpstreamCall(self._layer, getattr(attn, "scale", None))
+        with WatchSDPA(call) if running.biased else nullcontext():
+            attended = shim.intercepting(call, self._stock, attn, hidden_states, **kwargs)
+        if call.bias is not None:
+            raise NotAppliedError(
+                f"{type(self._stock).__name__} attends with neither PyTorch's scaled_dot_product_attention nor "
+                "flash_attn_varlen_func, so it cannot take a bias. Use one of upstream's processors."
+            )
+        return attended
 
 
-class _AfterRope:
-    """A processor turns its query first and its key second, each into a fresh tensor."""
+class _UpstreamCall(AttentionCall):
+    """Upstream triples and unpads its keys before it attends. So they are rebalanced as they leave RoPE, where the
+    query comes first and each is a fresh tensor, and only the bias waits for the attention."""
 
-    def __init__(self, site: Site, scale: float | None) -> None:
-        self.site, self.scale = site, scale
+    def __init__(self, layer: PatchedLayer, scale: float | None) -> None:
+        super().__init__(layer)
+        self.scale = scale
         self.query: Tensor | None = None
+        self.bias: Tensor | None = None
 
-    def __call__(self, rope: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        turned = rope(*args, **kwargs)
+    def apply_rotary_emb(self, stock: Function, *args: Any, **kwargs: Any) -> Tensor:
+        rotated = stock(*args, **kwargs)
         if self.query is None:
-            self.query = turned
-            return turned
-        query, self.query = self.query, None
-        return self.site.rebalance(query, turned, self.scale, inplace=True)
+            self.query = rotated
+        else:
+            rotated, self.bias = self.layer.rebalance(self.query, rotated, self.scale, inplace=True)
+            self.query = None
+        return rotated
+
+    def rebalance(self, query: Tensor, key: Tensor, scale: float | None, inplace: bool) -> tuple[Tensor, Tensor | None]:
+        bias, self.bias, self.done = self.bias, None, True
+        return key, bias
+
+    def flash_attn_varlen_func(self, stock: Function, *args: Any, **kwargs: Any) -> Tensor:
+        named = flash_arguments(args, kwargs)
+        bias, starts = self.rebalance(named["q"], named["k"], None, False)[1], named["cu_seqlens_k"]
+        if bias is not None:  # Padding ends each row, so a packed key's column is its distance from the row's start.
+            packed = torch.arange(len(named["k"]), device=starts.device, dtype=starts.dtype)
+            rows = torch.bucketize(packed, starts[1:], right=True)
+            bias = bias[rows, packed - starts[rows]]
+        return flash_with_bias(stock, named, bias)
 
 
 class OmniGen2Patch(HookedPatch):
-    model: Any
+    queries_are_last_keys = True
 
     def __init__(self, model: Any, config: Config, by_hand: bool = False) -> None:
         super().__init__(model, config, len(model.layers))
         # The layers that get a DAR processor back if other code replaces it.
-        self._kept = {} if by_hand else dict(self.sites)
+        self._kept = {} if by_hand else dict(self.layers)
         self._wired: list[Any] = []
         self._pipeline: Callable[[], Any] | None = None
 
@@ -132,32 +154,32 @@ class OmniGen2Patch(HookedPatch):
             )
 
     def wire(self) -> None:
-        for layer, site in self._kept.items():
+        for layer, patched in self._kept.items():
             attention = self.model.layers[layer].attn
             if not hasattr(attention, "set_processor"):
                 raise NotAppliedError(f"The attention of layer {layer} was replaced by one without set_processor.")
             # A copied attention module brings a processor that belongs to a copy of the model.
             if getattr(attention.processor, "_model", None) is not self.model:
-                attention.set_processor(object.__new__(OmniGen2Processor)._bind(self.model, site))
+                attention.set_processor(object.__new__(OmniGen2Processor)._bind(self.model, patched))
         wired = [(block.attn, getattr(block.attn, "processor", None)) for block in self.model.layers]
         ours = {layer: one for layer, (_, one) in enumerate(wired) if isinstance(one, OmniGen2Processor)}
         if wired != self._wired:
             self._check_places(ours)
             if lost := [
-                n for n in self.sites if self._wired and n not in ours and wired[n][0] is not self._wired[n][0]
+                n for n in self.layers if self._wired and n not in ours and wired[n][0] is not self._wired[n][0]
             ]:
                 raise NotAppliedError(
                     f"The attention modules of layers {lost} were replaced, and their OmniGen2Processor with them. "
                     "Set it again, or call dar.remove(transformer)."
                 )
-            self._wired, self.sites, self.proven = wired, {n: one._site for n, one in ours.items()}, set()
-        for stock_class in {type(one._stock) for one in ours.values()}:
-            for namespace in shim.namespaces_of(stock_class, "__call__", _ROPE):
-                shim.hold(self, namespace, _ROPE)
+            self._wired, self.layers, self.reached = wired, {n: one._layer for n, one in ours.items()}, set()
+        for stock_class, built_in in {(type(one._stock), one._built_in) for one in ours.values()}:
+            for name in ("attend",) if built_in else _UPSTREAM_FUNCTIONS:
+                shim.hold(self, stock_class, "__call__", name)
 
     def _check_places(self, ours: dict[int, OmniGen2Processor]) -> None:
         refiners = [getattr(block.attn, "processor", None) for name in _REFINERS for block in getattr(self.model, name)]
-        if any(one._site.layer != layer or one._model is not self.model for layer, one in ours.items()) or any(
+        if any(one._layer.index != layer or one._model is not self.model for layer, one in ours.items()) or any(
             isinstance(one, OmniGen2Processor) for one in refiners
         ):
             raise InputError(
@@ -170,13 +192,15 @@ class OmniGen2Patch(HookedPatch):
             if isinstance(getattr(module, "processor", None), OmniGen2Processor):
                 module.set_processor(module.processor._stock)
 
-    def read(self, arguments: dict[str, Any]) -> Reading:
+    def read(self, arguments: dict[str, Any]) -> Sequence[Pass]:
         if not arguments.get(_REFERENCES):
             self._check_references_arrive()
-        elif not self.sites:
+        elif not self.layers:
             raise NotAppliedError(
                 "No layer holds an OmniGen2Processor. Set one with attn.set_processor, or call dar.remove(transformer)."
             )
+        if hasattr(self.model, "passes"):  # The built-in model.
+            return self.model.passes(**arguments)
         targets, mask = arguments["hidden_states"], arguments.get("text_attention_mask")
         references = arguments.get(_REFERENCES) or [None] * len(targets)
         # A pass with no references needs no offsets, and so no read of the mask.
@@ -187,8 +211,7 @@ class OmniGen2Patch(HookedPatch):
             grids = [(latents.shape[-2] // patch, latents.shape[-1] // patch) for latents in (*(row or ()), target)]
             *spans, target_span = spans_from_grids(int(length), grids)
             layouts.append(Layout(target_span, spans))
-        keys = max(layout.target.stop for layout in layouts)
-        return Reading(layouts, arguments["timestep"], keys, arguments.get("step"))
+        return [Pass(layouts, arguments["timestep"], max(layout.target.stop for layout in layouts))]
 
 
 def _stock(processor: Any) -> Any:

@@ -8,8 +8,8 @@ import torch
 from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus
 
 import dar
-from tests.hosts.tiny import oracle_attention, transformer
-from tests.hosts.tiny_pipelines import PIPELINES, pipeline
+from tests.patches.tiny import oracle_attention, transformer
+from tests.patches.tiny_pipelines import PIPELINES, pipeline
 from tests.support import noise_picture, pixels, run_dar, sample_project
 
 pytest.importorskip("torchvision")

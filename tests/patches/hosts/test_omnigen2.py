@@ -14,6 +14,11 @@ OFF, ON, JOINT = (BATCH.expected(mode)["output"] for mode in ("off", "per_refere
 
 
 @pytest.fixture
+def pipe():
+    return load()
+
+
+@pytest.fixture
 def model(pipe):
     return pipe.transformer
 
@@ -24,11 +29,11 @@ def state(model):
 
 @pytest.mark.usefixtures("no_stray_patches")
 def test_removal_restores_the_output_and_leaves_nothing(model):
-    before, stock, rope = BATCH.call(model), state(model), layers.apply_rotary_emb
+    before, stock, attend = BATCH.call(model), state(model), layers.attend
     with dar.apply(model) as handle:
         assert_within(BATCH.call(model), ON, CALL)
     assert torch.equal(BATCH.call(model), before) and handle.calls == 3
-    assert state(model) == stock and layers.apply_rotary_emb is rope
+    assert state(model) == stock and layers.attend is attend
 
 
 def test_applying_twice_replaces_the_first_patch_and_a_failed_apply_does_not(model):

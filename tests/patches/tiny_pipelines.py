@@ -4,8 +4,8 @@ import diffusers
 import torch
 import transformers
 
-from tests.hosts.tiny import transformer
 from tests.models.omnigen2.golden import CHECKPOINT
+from tests.patches.tiny import transformer
 
 DECODER = {
     "vocab_size": 448,

@@ -22,7 +22,7 @@ def test_kernels_compile_for_three_gpu_generations_without_spills_or_variants_pe
     cases = ["80:bfloat16:120", "89:float16:64", "90:bfloat16:128", "80:float32:120"]
     cases += ["80:bfloat16:128:unaligned", "90:float32:64:unaligned"]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.rule.compile_for_gpus", *cases]
+    command = [sys.executable, "-m", "tests.kernels.compile_for_gpus", *cases]
     built = [json.loads(line) for line in subprocess.check_output(command, env=environment, cwd=ROOT).splitlines()]
     assert len(built) == 4 * len(cases)
     for kernel in built:

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from dar.errors import NotAppliedError, UnsupportedError
-from dar.layout import Layout, Span, spans_from_grids
-from dar.patches.hooked import Reading
-from dar.patches.registered import Host
+from dar.layout import Layout, Pass, Span, spans_from_grids
+from dar.patches.hosts.registered import Host
 
 Arguments = dict[str, Any]
 Grids = list[tuple[int, int]]
 
 # diffusers' other pipelines on these classes take no references, or lay their tokens out in another way.
 _PIPELINES = ("Flux2", "FluxKontext", "QwenImageEdit", "OmniGen")
+_LAYERED = "DAR cannot act in Qwen-Image-Layered: it makes several pictures in one sequence."
 
 
 def check_pipeline_name(name: str) -> None:
@@ -29,11 +29,7 @@ def _check(model: Any, owner: Any) -> None:
     if type(owner).__module__.startswith("diffusers.pipelines."):
         check_pipeline_name(type(owner).__name__)
     if getattr(model.config, "use_layer3d_rope", False) or getattr(model.config, "use_additional_t_cond", False):
-        raise _layered()
-
-
-def _layered() -> UnsupportedError:
-    return UnsupportedError("DAR cannot act in Qwen-Image-Layered: it makes several pictures in one sequence.")
+        raise UnsupportedError(_LAYERED)
 
 
 def _both_streams(model: Any) -> list[Any]:
@@ -44,11 +40,11 @@ def _flow_time(timestep: Tensor) -> Tensor:
     return 1 - timestep.float()
 
 
-def _text_target_references(arguments: Arguments, grids: Grids) -> Reading:
+def _text_target_references(arguments: Arguments, grids: Grids) -> list[Pass]:
     """T X R1..Rn"""
-    target, *rest = spans_from_grids(arguments["encoder_hidden_states"].shape[1], grids)
+    (target,) = spans_from_grids(arguments["encoder_hidden_states"].shape[1], grids[:1])
     references = spans_from_grids(target.stop, grids[1:])
-    return Reading(Layout(target, references), _flow_time(arguments["timestep"]), [target, *rest][-1].stop)
+    return [Pass(Layout(target, references), _flow_time(arguments["timestep"]), [target, *references][-1].stop)]
 
 
 def _flux_grids(ids: Tensor, target_at: int) -> Grids:
@@ -67,7 +63,7 @@ def _flux_grids(ids: Tensor, target_at: int) -> Grids:
     return grids
 
 
-def _read_flux(model: Any, arguments: Arguments) -> Reading:
+def _read_flux(model: Any, arguments: Arguments) -> list[Pass]:
     if _fills_cache(arguments):
         *references, target = _flux_grids(arguments["img_ids"], -1)
     elif arguments.get("kv_cache_mode") == "cached" and arguments["kv_cache"] is not None:
@@ -78,7 +74,7 @@ def _read_flux(model: Any, arguments: Arguments) -> Reading:
     text, tokens = arguments["encoder_hidden_states"].shape[1], target[0] * target[1]
     spans = spans_from_grids(text, references)
     keys = text + sum(span.tokens for span in spans) + tokens
-    return Reading(Layout((text, text + tokens), spans), _flow_time(arguments["timestep"]), keys)
+    return [Pass(Layout((text, text + tokens), spans), _flow_time(arguments["timestep"]), keys)]
 
 
 def _fills_cache(arguments: Arguments) -> bool:
@@ -98,15 +94,15 @@ def _cached_grids(cache: Any) -> Grids:
     return cache.dar_reference_grids
 
 
-def _read_qwen(model: Any, arguments: Arguments) -> Reading:
+def _read_qwen(model: Any, arguments: Arguments) -> list[Pass]:
     shapes = arguments["img_shapes"][0]
     shapes = [shapes] if isinstance(shapes[0], int) else shapes
     if arguments.get("additional_t_cond") is not None:
-        raise _layered()
+        raise UnsupportedError(_LAYERED)
     return _text_target_references(arguments, [(frames * rows, columns) for frames, rows, columns in shapes])
 
 
-def _read_omnigen(model: Any, arguments: Arguments) -> Reading:
+def _read_omnigen(model: Any, arguments: Arguments) -> list[Pass]:
     """Left padding, text with R inside, one time token, X. The guidance branches are the batch's rows."""
     patch, latents, ids = model.config.patch_size, arguments["hidden_states"], arguments["input_ids"]
     start = 1 if ids is None else ids.shape[1] + 1
@@ -117,9 +113,8 @@ def _read_omnigen(model: Any, arguments: Arguments) -> Reading:
         for row, places in (arguments["input_image_sizes"] or {}).items()
     }
     # Unlike diffusers' other models, its time already runs from 0 (noise) to 1.
-    return Reading(
-        [Layout(target, spans.get(row, ())) for row in range(len(latents))], arguments["timestep"], target.stop
-    )
+    layouts = [Layout(target, spans.get(row, ())) for row in range(len(latents))]
+    return [Pass(layouts, arguments["timestep"], target.stop)]
 
 
 DIFFUSERS_HOSTS: dict[type | str, Host] = {

@@ -9,7 +9,7 @@ from accelerate import cpu_offload
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 
 import dar
-from tests.hosts.tiny import call, expected, transformer
+from tests.patches.tiny import call, expected, transformer
 from tests.support import GraphCounter, assert_within, distance
 
 HOSTS = ["flux2", "klein", "klein_kv", "kontext", "qwen", "omnigen"]

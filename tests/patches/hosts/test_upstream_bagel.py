@@ -10,8 +10,8 @@ import torch
 import dar
 from benchmarks.bagel_shims import packed_attention
 from dar.errors import InputError, NotAppliedError, UnsupportedError
-from tests.bagel import stand_in
 from tests.models.bagel.golden import TWO_REFS
+from tests.patches.hosts import bagel_stand_in as stand_in
 from tests.support import assert_within
 
 RECORDED = TWO_REFS.tensors("dar_trace")

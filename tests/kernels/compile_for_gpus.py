@@ -1,6 +1,6 @@
 """Compiles the launches that a GPU would get, without one, and prints their resources as JSON lines.
 
-Run it without TRITON_INTERPRET: `python -m tests.rule.compile_for_gpus [ARCH:DTYPE:HEAD_SIZE[:unaligned] ...]`.
+Run it without TRITON_INTERPRET: `python -m tests.kernels.compile_for_gpus [ARCH:DTYPE:HEAD_SIZE[:unaligned] ...]`.
 With no arguments it compiles every combination, which takes minutes.
 """
 

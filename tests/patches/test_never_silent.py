@@ -8,11 +8,11 @@ import torch
 
 import dar
 from dar.patches import backend_used
-from tests.hosts.test_pipelines import REFERENCES
-from tests.hosts.tiny import call, expected, transformer
-from tests.hosts.tiny_pipelines import PIPELINES, pipeline
 from tests.models.bagel import golden as bagel
 from tests.models.omnigen2 import golden as omnigen2
+from tests.patches.hosts.test_diffusers_pipelines import REFERENCES
+from tests.patches.tiny import call, expected, transformer
+from tests.patches.tiny_pipelines import PIPELINES, pipeline
 from tests.support import assert_within
 
 EMPTY = (0.995, 0.999)

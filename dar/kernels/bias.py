@@ -1,0 +1,76 @@
+"""Attention with one number added to each key's logit, on the kernel that the host would use anyway."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+# Stands for ln 0. Infinity would give NaN in a product, and this still fits float16 when divided by a scale.
+HIDDEN = -3000.0
+_CHANNELS_ALIGN = 8  # GPU kernels take head sizes in multiples of this.
+
+
+def attend_with_bias(
+    attend: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    *,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    way: str | None = None,
+    **options: Any,
+) -> Tensor:
+    """Calls `attend(query, key, value, mask=, scale=, **options)` so that `bias`, (batch, keys), joins the logits.
+
+    Tensors are (batch, tokens, heads, dim), and `mask` is the host's own. No (queries x keys) tensor is built. `way` is
+    "mask", a (batch, 1, 1, keys) mask, or "channel", a longer head, which needs nothing of the kernel.
+    """
+    if bias is None:
+        return attend(query, key, value, mask=mask, scale=scale, **options)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    if "backend" in options and _quantises_keys(options["backend"]):
+        options, way = options | {"backend": "native"}, "mask"
+    if (way or _faster_way(query, mask, options)) == "channel":
+        query, key = with_bias_channel(query, key, bias, scale)
+        attended = attend(query, key, F.pad(value, (0, _padding(value))), mask=mask, scale=scale, **options)
+        return attended[..., : value.shape[-1]]
+    added = bias.to(query.dtype)[:, None, None]
+    if mask is not None:
+        mask = mask[:, None, None] if mask.ndim == 2 else mask  # diffusers' backends also take (batch, keys).
+        added = torch.where(mask, added, -torch.inf) if mask.dtype == torch.bool else added + mask
+    return attend(query, key, value, mask=added, scale=scale, **options)
+
+
+def with_bias_channel(query: Tensor, key: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Queries and keys whose scaled product is the old one plus `bias`: 1 in the queries meets bias / scale."""
+    padding = _padding(key)
+    channel = (bias / scale).clamp(min=torch.finfo(key.dtype).min / 2).to(key.dtype)
+    channels = F.pad(channel[..., None, None], (0, padding - 1)).expand(*key.shape[:3], padding)
+    return F.pad(query, (0, padding), value=1), torch.cat([key, channels], dim=-1)
+
+
+def _padding(tensor: Tensor) -> int:
+    return _CHANNELS_ALIGN - tensor.shape[-1] % _CHANNELS_ALIGN
+
+
+def _faster_way(query: Tensor, mask: Tensor | None, options: dict[str, Any]) -> str:
+    """On a GPU a mask rules out the flash kernel, and with grouped heads leaves only the math kernel."""
+    takes_mask = query.is_cpu and options.get("backend") in (None, "native") and not options.get("is_causal")
+    return "mask" if takes_mask and (mask is None or mask.shape[1:-1] == (1, 1)) else "channel"
+
+
+@torch.compiler.assume_constant_result
+def _quantises_keys(backend: Any) -> bool:
+    """Sage and 8-bit kernels scale a key by its largest channel, so a bias there would drown the others."""
+    if backend is None and (dispatch := sys.modules.get("diffusers.models.attention_dispatch")):
+        backend = dispatch._AttentionBackendRegistry.get_active_backend()[0]
+    name = getattr(backend, "value", backend) or ""
+    if quantises := "sage" in name or "fp8" in name:
+        warnings.warn(f"The {name} attention backend cannot take a bias, so those calls use PyTorch's.", stacklevel=1)
+    return quantises
