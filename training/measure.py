@@ -10,11 +10,11 @@ import typer
 
 import dar
 from dar.demo import MINIATURE, SETTINGS
-from dar.demo.check import Verdict, check, tally
+from dar.demo.check import PixelCheck, check, tally
 from dar.demo.scenes import Scene, random_scenes
 
 
-def verdicts(pipeline: Any, scenes: Sequence[Scene]) -> Iterator[Verdict]:
+def verdicts(pipeline: Any, scenes: Sequence[Scene]) -> Iterator[PixelCheck]:
     pipeline.set_progress_bar_config(disable=True)
     for seed, scene in enumerate(scenes):
         references = [pair.draw() for pair in scene.references]

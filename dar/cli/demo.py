@@ -26,7 +26,7 @@ def demo(
     from dar.demo.run import CAVEAT, run_demo
 
     print("Combining shapes from two references with a miniature OmniGen2, with DAR off and on.", flush=True)
-    outcome = run_demo(out.expanduser(), progress=progress_bar)
-    print("", *outcome.tallies(), CAVEAT, sep="\n")
-    print(f"\nOpen the report for the pictures and heat maps: {outcome.report.as_uri()}\n")
+    result = run_demo(out.expanduser(), progress=progress_bar)
+    print("", *result.tallies(), CAVEAT, sep="\n")
+    print(f"\nOpen the report for the pictures and heat maps: {result.report.as_uri()}\n")
     print(_REAL_MODELS)

@@ -20,7 +20,7 @@ _HALVES: dict[str, tuple[slice, ...]] = {
 _MOST_UNEXPLAINED = 0.25
 
 
-class Verdict(NamedTuple):
+class PixelCheck(NamedTuple):
     correct: bool
     seen: str
     pixel_error: float  # Root mean square against the wanted picture, in levels of 255.
@@ -34,7 +34,7 @@ class _Match(NamedTuple):
     error: float
 
 
-def check(picture: Image.Image, wanted: Pair) -> Verdict:
+def check(picture: Image.Image, wanted: Pair) -> PixelCheck:
     """Correct if the wanted shapes, colours and places are nearer to the picture, by squared error, than any others."""
     if picture.size != (SIDE, SIDE):
         raise InputError(f"The check reads pictures of {SIDE}x{SIDE} pixels, not {picture.width}x{picture.height}.")
@@ -46,12 +46,12 @@ def check(picture: Image.Image, wanted: Pair) -> Verdict:
         f"{first or 'no clear shape'} {relation} {second or 'no clear shape'}" if first or second else "no clear shapes"
     )
     pixel_error = float(np.sqrt(np.square(ink - _ink(wanted.draw())).mean()))
-    return Verdict((first, second, relation) == wanted, seen, pixel_error)
+    return PixelCheck((first, second, relation) == wanted, seen, pixel_error)
 
 
-def tally(verdicts: Collection[Verdict]) -> str:
-    correct, errors = sum(verdict.correct for verdict in verdicts), [verdict.pixel_error for verdict in verdicts]
-    return f"{correct} of {len(verdicts)} pictures correct, mean pixel error {np.mean(errors):.2f} of 255."
+def tally(checks: Collection[PixelCheck]) -> str:
+    correct, errors = sum(one.correct for one in checks), [one.pixel_error for one in checks]
+    return f"{correct} of {len(checks)} pictures correct, mean pixel error {np.mean(errors):.2f} of 255."
 
 
 def _nearest(ink: np.ndarray, place: str) -> _Match:

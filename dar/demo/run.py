@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dar.config import Config
 from dar.demo import MINIATURE, SETTINGS
-from dar.demo.check import Verdict, check, tally
+from dar.demo.check import PixelCheck, check, tally
 from dar.demo.folder import demo_folder
 from dar.demo.project import demo_project, write_cases
 from dar.demo.scenes import Scene, random_scenes
@@ -28,18 +28,18 @@ _CASES = 24
 
 
 @dataclass(frozen=True)
-class Outcome:
-    verdicts: dict[str, dict[CaseKey, Verdict]]
+class DemoResult:
+    checks: dict[str, dict[CaseKey, PixelCheck]]
     report: Path
 
     def tallies(self) -> list[str]:
-        return [f"{name}: {tally(verdicts.values())}" for name, verdicts in self.verdicts.items()]
+        return [f"{name}: {tally(checks.values())}" for name, checks in self.checks.items()]
 
 
 def run_demo(
     folder: Path,
     progress: Callable[[str], AbstractContextManager[Callable[[int, int], None]]],
-) -> Outcome:
+) -> DemoResult:
     """Writes a project of held-out scenes in `folder`, with both runs and their report."""
     with demo_folder(folder):
         # Only now, so that a wrong folder fails before the seconds that importing torch takes.
@@ -56,11 +56,12 @@ def run_demo(
         if summary and summary.failed:
             raise DARError(f"The demo could not generate:{bullets(by_cause(summary.failed.items()))}")
 
-        outcome = Outcome({name: _check_run(suite, name, scenes) for name in RUNS}, suite.project.root / "report.html")
-        checks = {name: {key: str(verdict) for key, verdict in run.items()} for name, run in outcome.verdicts.items()}
-        note = " ".join([_INTRODUCTION, *outcome.tallies(), CAVEAT])
-        write_report(suite, list(RUNS), outcome.report, note=note, checks=checks)
-    return outcome
+        checks = {name: _check_run(suite, name, scenes) for name in RUNS}
+        result = DemoResult(checks, suite.project.root / "report.html")
+        captions = {name: {key: str(one) for key, one in run.items()} for name, run in checks.items()}
+        note = " ".join([_INTRODUCTION, *result.tallies(), CAVEAT])
+        write_report(suite, list(RUNS), result.report, note=note, checks=captions)
+    return result
 
 
 @contextmanager
@@ -76,6 +77,6 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _check_run(suite: Suite, name: str, scenes: Mapping[CaseKey, Scene]) -> dict[CaseKey, Verdict]:
+def _check_run(suite: Suite, name: str, scenes: Mapping[CaseKey, Scene]) -> dict[CaseKey, PixelCheck]:
     pictures = {case.key: suite.project.generation_path(name, case) for case in suite.read_cases()[0]}
     return {key: check(open_picture(path), scenes[key].wanted) for key, path in pictures.items()}
