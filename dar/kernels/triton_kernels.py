@@ -159,7 +159,8 @@ def weigh_and_scale(
     normalised = tl.div_rn(tl.load(scores + places, mask=present, other=0.0) - low, spread)
     weight = tl.where(normalised >= tau_high, boost, 1.0)
     weight = tl.where(normalised <= tau_low, damp, weight).to(tl.float32)
-    tl.store(weights + places, weight, mask=present & (kv_head == 0))
+    if kv_head == 0:
+        tl.store(weights + places, weight, mask=present)
 
     if SCALE_KEYS:
         pointers = _row_pointers(key, key_rows, kv_head, k_token, k_head, k_dim, BLOCK_D, UNIT)
