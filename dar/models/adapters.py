@@ -162,6 +162,13 @@ class UpstreamAdapter(BuiltInAdapter):
             raise InputError(f"{given} as given needs the built-in runtime. Leave out that, or --upstream.")
 
 
+def clear_taylorseer(model: torch.nn.Module) -> None:
+    """Both upstreams leave the switch and a branch's cache on their layers, which breaks the next picture."""
+    for module in model.modules():
+        for name in ("enable_taylorseer", "cache_dic", "current"):
+            vars(module).pop(name, None)
+
+
 def import_from(checkout: Path, repository: str, modules: Mapping[str, str]) -> SimpleNamespace:
     """The modules of a checkout, under the keys of `modules`."""
     checkout = checkout.expanduser().resolve()

@@ -1,7 +1,9 @@
 """The call and the denoising loop that the built-in models share."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,8 @@ from dar.images import Picture
 from dar.layout import Step
 from dar.linear import fast_bfloat16
 from dar.models.arguments import check_call
+from dar.models.samplers import Euler
+from dar.models.step_caches import StepCache
 
 StepCallback = Callable[[Any, int, Any, dict[str, Tensor]], dict[str, Tensor] | None]
 
@@ -49,6 +53,13 @@ class Conditioning(ABC):
     def guide(self, velocities: Mapping[str, Tensor]) -> Tensor:
         """Mixes the velocities of those branches into one."""
 
+    @abstractmethod
+    def new_step_cache(self) -> StepCache:
+        """For one branch, as the settings ask."""
+
+    def new_sampler(self) -> Euler:
+        return Euler(self.timesteps)
+
 
 class Pipeline(DiffusionPipeline, ABC):
     """A model supplies `prepare`, `velocity` and `decode`."""
@@ -61,8 +72,10 @@ class Pipeline(DiffusionPipeline, ABC):
         """Checks and encodes the inputs, once a picture. Returns their `Conditioning` and the initial noise."""
 
     @abstractmethod
-    def velocity(self, conditioning: Any, latents: Tensor, step: Step, branches: Sequence[str]) -> dict[str, Tensor]:
-        """Each branch's velocity, without waiting for the device. They come together, so that they can share work."""
+    def velocity(
+        self, conditioning: Any, latents: Tensor, step: Step, branches: Mapping[str, StepCache]
+    ) -> dict[str, Tensor]:
+        """Each branch's velocity, through its step cache. They come together, so that they can share work."""
 
     @abstractmethod
     def decode(self, latents: Tensor, size: tuple[int, int], output_type: str) -> Any:
@@ -89,7 +102,7 @@ class Pipeline(DiffusionPipeline, ABC):
         """
         check_call(generator, output_type)
         try:
-            with fast_bfloat16(self._execution_device, self.dtype):
+            with fast_bfloat16(self._execution_device, self.dtype), _room_for_graphs():
                 conditioning, latents = self.prepare(prompt, image, generator, **{**self.default_settings, **arguments})
                 latents = self.denoise(conditioning, latents, callback_on_step_end)
                 size, thought = conditioning.size, conditioning.thought
@@ -101,20 +114,31 @@ class Pipeline(DiffusionPipeline, ABC):
         return PipelineOutput(images, thought)
 
     def denoise(self, conditioning: Conditioning, latents: Tensor, callback: StepCallback | None = None) -> Tensor:
-        """Euler's method, summed in float32."""
+        """Nothing in a step waits for the device, except TeaCache."""
         times, count = conditioning.timesteps, len(conditioning.timesteps) - 1
+        sampler = conditioning.new_sampler()
+        caches: Mapping[str, StepCache] = defaultdict(conditioning.new_step_cache)
         for index in self.progress_bar(range(count)):
-            velocity = self.guided_velocity(conditioning, latents, Step(index, count, conditioning.flow_times[index]))
-            latents = (latents.float() + (times[index + 1] - times[index]) * velocity.float()).to(latents.dtype)
+            step = Step(index, count, conditioning.flow_times[index])
+            velocity = self.guided_velocity(conditioning, latents, step, caches)
+            latents = sampler.step(index, latents, velocity).to(latents.dtype)
             latents = call_back(callback, self, index, times[index], latents)
         return latents
 
-    def guided_velocity(self, conditioning: Conditioning, latents: Tensor, step: Step) -> Tensor:
-        return conditioning.guide(self.velocity(conditioning, latents, step, conditioning.branches(step)))
+    def guided_velocity(
+        self, conditioning: Conditioning, latents: Tensor, step: Step, caches: Mapping[str, StepCache] | None = None
+    ) -> Tensor:
+        branches = {name: StepCache() if caches is None else caches[name] for name in conditioning.branches(step)}
+        return conditioning.guide(self.velocity(conditioning, latents, step, branches))
 
     def compile_blocks(self, **options: Any) -> None:
         """Compiles each block for any number of tokens, so that no later case compiles again."""
         self.transformer.compile_repeated_blocks(**{"dynamic": True} | options)
+
+
+def _room_for_graphs() -> AbstractContextManager[Any]:
+    """A compiled block needs a graph for each mix of caches, DAR and steering, and PyTorch would stop at 8."""
+    return torch._dynamo.config.patch(cache_size_limit=max(32, torch._dynamo.config.cache_size_limit))
 
 
 def call_back(callback: StepCallback | None, pipeline: object, step: int, timestep: Any, latents: Tensor) -> Tensor:

@@ -16,10 +16,12 @@ from dar.models.bagel.layers import Batch, Context
 from dar.models.bagel.model import BagelTransformer, Reference, Text
 from dar.models.bagel.settings import PIXELS_PER_TOKEN, Grid, Settings
 from dar.models.pipeline import Conditioning
+from dar.models.step_caches import StepCache, TaylorSeer
 
 FULL, NO_TEXT, NO_IMAGE = "full", "no_text", "no_image"
 TEXT_START, TEXT_END = "<|im_start|>", "<|im_end|>"
 _MARKERS = (TEXT_START, TEXT_END, "<|vision_start|>", "<|vision_end|>")
+_TAYLORSEER_ORDER = 6
 
 
 class BagelTokenizer:
@@ -53,7 +55,7 @@ class BagelConditioning(Conditioning):
         self.size = (grid[0] * PIXELS_PER_TOKEN, grid[1] * PIXELS_PER_TOKEN)
         self.timesteps = settings.timesteps().tolist()
         self.flow_times = [1 - timestep for timestep in self.timesteps]
-        self.batch: Batch | None = None  # The last step's.
+        self.batch: Batch | None = None  # The last computed step's.
         self._branches = branches_per_step(settings)
 
     def branches(self, step: Step) -> Sequence[str]:
@@ -78,6 +80,9 @@ class BagelConditioning(Conditioning):
         if settings.cfg_renorm_type == "text_channel":
             return away_from_image(no_longer_than_full(away_from_text))
         return no_longer_than_full(away_from_image(away_from_text))
+
+    def new_step_cache(self) -> StepCache:
+        return TaylorSeer(_TAYLORSEER_ORDER) if self.settings.enable_taylorseer else StepCache()
 
 
 def branches_per_step(settings: Settings) -> list[tuple[str, ...]]:

@@ -122,7 +122,7 @@ class Batch:
         rows: How many tokens of a block go to the base expert and, if any do, to the generation expert. The latter
             lie between the base expert's two markers.
         text: The tokens have consecutive positions and see only earlier ones. A picture's share one and see all.
-        kept: The block joins its context's cache.
+        branches: When denoising, the number of each context's guidance branch. Else the block joins its cache.
     """
 
     contexts: tuple[Context, ...]
@@ -130,7 +130,7 @@ class Batch:
     head_dim: int
     theta: float
     text: bool = False
-    kept: bool = True
+    branches: tuple[int, ...] = ()
     # By device, because a device map spreads the layers over several.
     _rotations: dict[torch.device, list[Tensor]] = field(default_factory=dict)
     _buffers: dict[torch.device, Tensor] = field(default_factory=dict)
@@ -144,10 +144,10 @@ class Batch:
     def keys_and_values(self, context: Context, layer: int, like: Tensor) -> Tensor:
         """(2, rows, kv heads, dim): the context's rows, then room for the block's.
 
-        A block that is not kept gets a copy, in one buffer that all layers, branches and steps reuse. So whatever
+        A denoising block gets a copy, in one buffer that all layers, branches and steps reuse. So whatever
         happens to the keys in a denoising call never reaches the cache.
         """
-        if self.kept:
+        if not self.branches:
             return context.cache.extend(layer, context.length, sum(self.rows), like)
         if like.device not in self._buffers:
             longest = max(each.length for each in self.contexts) + sum(self.rows)
@@ -177,7 +177,7 @@ class BagelAttention(nn.Module, AttentionModuleMixin):
         self.processor = BagelAttnProcessor()
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *, causal: bool, branch: int | None) -> Tensor:
-        """`branch` is for hooks: the context's place in a denoising batch, or None if the keys are the cache's own."""
+        """`branch` is for hooks: the number of the guidance branch, or None if the keys are the cache's own."""
         return self.processor(query, key, value, causal and query.shape[1] > 1)  # A lone token needs no mask.
 
 
@@ -198,7 +198,7 @@ class BagelLayer(nn.Module):
     def forward(self, streams: list[Tensor], batch: Batch) -> list[Tensor]:
         """`streams` holds the (rows, width) tokens of the base expert and, if it has any, of the generation expert."""
         projected = _per_expert(self.before, streams, batch.rotations(streams[0].device))
-        blocks = [self._attend(projected, batch, branch) for branch in range(len(batch.contexts))]
+        blocks = [self._attend(projected, batch, place) for place in range(len(batch.contexts))]
         if len(streams) == 1:
             attended = blocks
         else:
@@ -206,15 +206,13 @@ class BagelLayer(nn.Module):
             attended = [markers, torch.cat([block[1:-1] for block in blocks])]
         return _per_expert(self.after, streams, attended)
 
-    def _attend(self, projected: list[tuple[Tensor, ...]], batch: Batch, branch: int) -> Tensor:
-        query, key, value = (_in_order(kind, batch, branch) for kind in zip(*projected, strict=True))
-        context = batch.contexts[branch]
+    def _attend(self, projected: list[tuple[Tensor, ...]], batch: Batch, place: int) -> Tensor:
+        query, key, value = (_in_order(kind, batch, place) for kind in zip(*projected, strict=True))
+        context, branch = batch.contexts[place], batch.branches[place] if batch.branches else None
         keys, values = batch.keys_and_values(context, self.index, like=key[0])
         torch.cat(key, out=keys[context.length :])
         torch.cat(value, out=values[context.length :])
-        attended = self.attention(
-            torch.cat(query)[None], keys[None], values[None], causal=batch.text, branch=None if batch.kept else branch
-        )
+        attended = self.attention(torch.cat(query)[None], keys[None], values[None], causal=batch.text, branch=branch)
         return attended[0].flatten(1)
 
 
@@ -225,9 +223,9 @@ def _per_expert(blocks: nn.ModuleList, streams: list[Tensor], extras: list[Tenso
     return [blocks[expert](streams[expert].detach(), extras[expert].detach()) for expert in experts][::-1]
 
 
-def _in_order(streams: Sequence[Tensor], batch: Batch, branch: int) -> list[Tensor]:
+def _in_order(streams: Sequence[Tensor], batch: Batch, place: int) -> list[Tensor]:
     """Views of one branch's tokens, as they follow one another in its block."""
-    base, *generated = (each.narrow(0, branch * rows, rows) for each, rows in zip(streams, batch.rows, strict=True))
+    base, *generated = (each.narrow(0, place * rows, rows) for each, rows in zip(streams, batch.rows, strict=True))
     return [base[:1], *generated, base[1:]] if generated else [base]
 
 

@@ -17,6 +17,7 @@ from dar.layout import Layout, Pass, Span, Step
 from dar.models.bagel.layers import BagelLayer, Batch, Context, PositionTable
 from dar.models.bagel.settings import Grid
 from dar.models.bagel.vae import to_patches
+from dar.models.step_caches import StepCache
 
 _TIME_FREQUENCIES = 128
 
@@ -43,9 +44,13 @@ class Reference:
 
 @dataclass(frozen=True)
 class Target:
-    """The noisy latent patches of the picture being made, after each context of `batch`."""
+    """The noisy latent patches of the picture being made, after the context of each guidance branch.
 
-    batch: Batch
+    `batch` holds the contexts of the branches whose cache does not skip this call, if there are any.
+    """
+
+    branches: Sequence[tuple[Context, StepCache]]
+    batch: Batch | None
     latents: Tensor
     grid: Grid
     markers: Tensor
@@ -104,7 +109,7 @@ class BagelTransformer(ModelMixin, ConfigMixin):
 
         Returns:
             For a `Text`, the longer context and the last token's final state. For a `Reference`, the longer
-            context. For a `Target`, the velocities in float32: (contexts, patches, patch_dim).
+            context. For a `Target`, the velocities in float32: (branches, patches, patch_dim).
         """
         if isinstance(block, Target):
             return self._velocities(block)
@@ -115,15 +120,15 @@ class BagelTransformer(ModelMixin, ConfigMixin):
         if not isinstance(block, Target):
             return []
         passes = []
-        for branch, context in enumerate(block.batch.contexts):
+        for branch, (context, _) in enumerate(block.branches):
             target = Span(context.length + 1, context.length + 1 + len(block.latents), grid=block.grid)
             passes.append(
                 Pass(Layout(target, context.references), 1 - block.timestep, target.stop + 1, block.step, branch)
             )
         return passes
 
-    def target_batch(self, contexts: Sequence[Context], grid: Grid) -> Batch:
-        return self._batch(contexts, (2, grid[0] * grid[1]), kept=False)
+    def target_batch(self, contexts: Sequence[Context], branches: tuple[int, ...], grid: Grid) -> Batch:
+        return self._batch(contexts, (2, grid[0] * grid[1]), branches=branches)
 
     def _read_text(self, text: Text) -> tuple[Context, Tensor]:
         context, count = text.context, len(text.ids)
@@ -143,17 +148,20 @@ class BagelTransformer(ModelMixin, ConfigMixin):
         return Context(context.cache, span.stop + 1, context.position + 1, (*context.references, span))
 
     def _velocities(self, target: Target) -> Tensor:
-        branches = len(target.batch.contexts)
-        markers = self.embed_tokens(target.markers)
-        tokens = self.embed_latents(target.latents.to(markers), target.grid, target.timestep)
-        _, hidden = self._run([markers.repeat(branches, 1), tokens.repeat(branches, 1)], target.batch)
-        return self.llm2vae(self.norm_moe_gen(hidden)).unflatten(0, (branches, -1)).float()
+        computed = {}
+        if batch := target.batch:
+            count, markers = len(batch.contexts), self.embed_tokens(target.markers)
+            tokens = self.embed_latents(target.latents.to(markers), target.grid, target.timestep)
+            _, hidden = self._run([markers.repeat(count, 1), tokens.repeat(count, 1)], batch)
+            computed = dict(zip(batch.contexts, hidden.chunk(count), strict=True))
+        outputs = (cache.forecast() if cache.skips else cache.record(computed[one]) for one, cache in target.branches)
+        return torch.stack([self.llm2vae(self.norm_moe_gen(output)) for output in outputs]).float()
 
     def _batch(
-        self, contexts: Sequence[Context], rows: tuple[int, ...], text: bool = False, kept: bool = True
+        self, contexts: Sequence[Context], rows: tuple[int, ...], text: bool = False, branches: tuple[int, ...] = ()
     ) -> Batch:
         head_dim = self.config.hidden_size // self.config.num_attention_heads
-        return Batch(tuple(contexts), rows, head_dim, self.config.rope_theta, text, kept)
+        return Batch(tuple(contexts), rows, head_dim, self.config.rope_theta, text, branches)
 
     def _run(self, streams: list[Tensor], batch: Batch) -> list[Tensor]:
         for layer in self.layers:

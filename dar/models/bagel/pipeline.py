@@ -1,6 +1,6 @@
 """BAGEL from texts and references to a picture."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,13 @@ from dar.models.bagel.conditioning import (
     read_ids,
     think,
 )
+from dar.models.bagel.layers import Context
 from dar.models.bagel.loading import LM_HEAD
 from dar.models.bagel.model import Target
 from dar.models.bagel.settings import PIXELS_PER_TOKEN, THINK_INSTRUCTION, Inputs, Resize, parse_inputs
 from dar.models.bagel.vae import decode, encode, to_images, to_pixels
 from dar.models.pipeline import Pipeline
+from dar.models.step_caches import StepCache
 from dar.models.weights import list_tensors
 
 
@@ -63,16 +65,21 @@ class BagelPipeline(Pipeline):
         return conditioning, randn_tensor((1, grid[0] * grid[1], config.patch_dim), generator, device, torch.float32)
 
     def velocity(
-        self, conditioning: BagelConditioning, latents: Tensor, step: Step, branches: Sequence[str]
+        self, conditioning: BagelConditioning, latents: Tensor, step: Step, branches: Mapping[str, StepCache]
     ) -> dict[str, Tensor]:
-        """All branches go through the layers together, and those with the same context only once."""
-        contexts, grid, timestep = conditioning.contexts, conditioning.grid, conditioning.timesteps[step.index]
-        distinct = tuple(dict.fromkeys(contexts[branch] for branch in branches))
-        if conditioning.batch is None or conditioning.batch.contexts != distinct:
-            conditioning.batch = self.transformer.target_batch(distinct, grid)
-        target = Target(conditioning.batch, latents[0], grid, conditioning.markers, timestep, step)
-        computed = self.transformer(target).to(latents.device).split(1)
-        return {branch: computed[distinct.index(contexts[branch])] for branch in branches}
+        """The branches that are not skipped go through the layers together, and equal contexts only once."""
+        grid, timestep = conditioning.grid, conditioning.timesteps[step.index]
+        wanted = [(conditioning.contexts[branch], cache) for branch, cache in branches.items()]
+        computed: dict[Context, int] = {}
+        for number, (context, cache) in enumerate(wanted):
+            if not cache.skips:
+                computed.setdefault(context, number)
+        numbers = tuple(computed.values())
+        if computed and (conditioning.batch is None or conditioning.batch.branches != numbers):
+            conditioning.batch = self.transformer.target_batch(list(computed), numbers, grid)
+        batch = conditioning.batch if computed else None
+        velocities = self.transformer(Target(wanted, batch, latents[0], grid, conditioning.markers, timestep, step))
+        return dict(zip(branches, velocities.to(latents.device).split(1), strict=True))
 
     def decode(self, latents: Tensor, size: tuple[int, int], output_type: str) -> Any:
         grid = (size[0] // PIXELS_PER_TOKEN, size[1] // PIXELS_PER_TOKEN)

@@ -55,6 +55,7 @@ class Settings:
     text_temperature: Annotated[float, Field(gt=0)] = 0.3
     vae_min_size: Annotated[int, Field(gt=0)] = 512
     vit_min_size: Annotated[int, Field(gt=0)] = 224
+    enable_taylorseer: bool = False
 
     def __post_init__(self) -> None:
         if (self.height is None) != (self.width is None):

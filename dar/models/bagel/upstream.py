@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dar.errors import InputError, UnsupportedError
 from dar.images import Picture
-from dar.models.adapters import UpstreamAdapter, import_from
+from dar.models.adapters import UpstreamAdapter, clear_taylorseer, import_from
 from dar.models.arguments import check_call
 from dar.models.bagel.loading import VAE_FILE, Sizes, read_sizes
 from dar.models.bagel.settings import MODEL_FILE, PIXELS_PER_TOKEN, Inputs, parse_inputs
@@ -135,8 +135,11 @@ class UpstreamPipeline:
         def gen_image(_: object, *args: Any, **kwargs: Any) -> Tensor:
             # Upstream would take the last reference's size, whatever was asked for.
             size = tuple(side * PIXELS_PER_TOKEN for side in inputs.grid)
-            with self.model.vae2llm.register_forward_pre_hook(begin_step):
-                return end_step(denoise(size, *args, **kwargs))
+            try:
+                with self.model.vae2llm.register_forward_pre_hook(begin_step):
+                    return end_step(denoise(size, *args, **kwargs))
+            finally:
+                clear_taylorseer(self.model)
 
         inferencer.gen_image = gen_image
         inferencer.decode_image = lambda latents, size: latents

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from dar.errors import InputError
 from dar.linear import Linear
 from dar.models.attention import attend
+from dar.models.step_caches import StoredRows
 
 _ROPE_BASE = 10_000.0
 _HEAD_NORM_EPS = 1e-5  # Fixed in the model, whatever the config's norm_eps is.
@@ -89,18 +90,18 @@ class AttentionProcessor:
         attention_mask: Tensor | None = None,
         image_rotary_emb: Any = None,
         last_rows: int | None = None,
+        stored: StoredRows | None = None,
     ) -> Tensor:
         query = attn.norm_q(attn.to_q(hidden_states).unflatten(-1, (-1, attn.head_dim)))
         key = attn.norm_k(attn.to_k(encoder_hidden_states).unflatten(-1, (-1, attn.head_dim)))
         value = attn.to_v(encoder_hidden_states).unflatten(-1, (-1, attn.head_dim))
-        query = apply_rotary_emb(query, image_rotary_emb)
-        key = apply_rotary_emb(key, image_rotary_emb)
+        query, key = (apply_rotary_emb(heads, image_rotary_emb).to(value.dtype) for heads in (query, key))
+        if stored is not None:
+            key, value = stored.complete(key, value)
         if last_rows is not None:
             query = query[:, -last_rows:]
         # Once, with all keys, and by this name: a patch intercepts the call.
-        attended = attend(
-            query.to(value.dtype), key.to(value.dtype), value, mask=attention_mask, backend=self._attention_backend
-        )
+        attended = attend(query, key, value, mask=attention_mask, backend=self._attention_backend)
         return attn.to_out[0](attended.flatten(2))
 
 
@@ -118,8 +119,8 @@ class Attention(nn.Module, AttentionModuleMixin):
         self.to_out = nn.ModuleList([Linear(width, width, bias=False)])
         self.processor = AttentionProcessor()
 
-    def forward(self, tokens: Tensor, rotation: Tensor, mask: Tensor | None, last_rows: int | None) -> Tensor:
-        extra = {} if last_rows is None else {"last_rows": last_rows}
+    def forward(self, tokens: Tensor, rotation: Tensor, mask: Tensor | None, **shortcuts: Any) -> Tensor:
+        extra = {name: value for name, value in shortcuts.items() if value is not None}
         return self.processor(self, tokens, tokens, attention_mask=mask, image_rotary_emb=rotation, **extra)
 
 
@@ -168,15 +169,25 @@ class OmniGen2Block(nn.Module):
         time: Tensor | None = None,
         mask: Tensor | None = None,
         last_rows: int | None = None,
+        stored: StoredRows | None = None,
+        probe: bool = False,
     ) -> Tensor:
-        """`time` is the time embedding after SiLU. With `last_rows`, only that many rows are computed."""
+        """
+        Args:
+            time: The time embedding after SiLU.
+            last_rows: Only that many rows are computed.
+            stored: Keeps or supplies the keys and values of the text and references.
+            probe: Returns the attention's input instead. Offload hooks bring a block's weights only for `forward`.
+        """
         if time is None:
             normed, gate, mlp_gain, mlp_gate = self.norm1(tokens), None, None, None
         else:
             normed, gate, mlp_gain, mlp_gate = self.norm1(tokens, time)
+        if probe:
+            return normed
         if last_rows is not None:
             tokens = tokens[:, -last_rows:]
-        tokens = self.norm2(self.attn(normed, rotation, mask, last_rows), gate, tokens)
+        tokens = self.norm2(self.attn(normed, rotation, mask, last_rows=last_rows, stored=stored), gate, tokens)
         return self.ffn_norm2(self.feed_forward(self.ffn_norm1(tokens, mlp_gain)), mlp_gate, tokens)
 
 

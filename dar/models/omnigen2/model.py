@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -14,9 +15,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from dar.errors import UnsupportedError
 from dar.layout import Layout, Pass, Step, spans_from_grids
 from dar.models.omnigen2.layers import OmniGen2Block, OutputHead, RMSNorm, position_ids, rotations
 from dar.models.omnigen2.settings import MAX_REFERENCES
+from dar.models.step_caches import ReferenceCache, StepCache, TeaCache
 
 _TIME_FEATURES = 256
 
@@ -31,6 +34,16 @@ class Memo:
         if name not in self._results:
             self._results[name] = compute()
         return self._results[name]
+
+
+@dataclass(frozen=True)
+class _JointGeometry:
+    """The rotary tables of a branch's joint sequence and of its target alone, and where each batch row ends."""
+
+    rotation: Tensor
+    target_rotation: Tensor
+    mask: Tensor | None
+    lengths: list[int]
 
 
 class OmniGen2Transformer(ModelMixin, ConfigMixin, PeftAdapterMixin, AttentionMixin):
@@ -95,6 +108,8 @@ class OmniGen2Transformer(ModelMixin, ConfigMixin, PeftAdapterMixin, AttentionMi
         *,
         branch_memo: Memo | None = None,
         step_memo: Memo | None = None,
+        step_cache: StepCache | None = None,
+        reference_cache: ReferenceCache | None = None,
         step: Step | None = None,
         branch: int | None = None,
     ) -> Tensor:
@@ -105,34 +120,36 @@ class OmniGen2Transformer(ModelMixin, ConfigMixin, PeftAdapterMixin, AttentionMi
             ref_image_hidden_states: For each row, its references' latents, (channels, height, width) each.
             branch_memo: Shared by calls with the same text and sizes: one guidance branch over all steps.
             step_memo: Shared by calls with the same latents and time: the guidance branches of one step.
-            step, branch: For `passes`: where the sampler is, and which guidance branch this is.
+            step_cache, reference_cache: This branch's. The latter needs rows without padding.
+            step, branch: Where the sampler is, and which guidance branch this is.
         """
         branch_memo, step_memo = branch_memo or Memo(), step_memo or Memo()
-        batch, device = len(hidden_states), hidden_states.device
-        references = [list(row or ()) for row in ref_image_hidden_states or [None] * batch]
-        grid = self._grid(hidden_states)
-        target_tokens = grid[0] * grid[1]
-
+        step_cache, reference_cache = step_cache or StepCache(), reference_cache or ReferenceCache()
+        batch, grid, device = len(hidden_states), self._grid(hidden_states), hidden_states.device
         time = step_memo.once("time", lambda: self._embed_time(timestep, hidden_states))
-        target = step_memo.once("target", lambda: self._refine_pictures(hidden_states, None, time, branch_memo))
-        pictures: list[list[Tensor]] = [[]] * batch
-        if any(references):
-            pictures = step_memo.once("references", lambda: self._refine_references(references, time, branch_memo))
-        text = branch_memo.once("text", lambda: self._refine_text(text_hidden_states, text_attention_mask))
-        rotation, mask = branch_memo.once("joint", lambda: self._joint_geometry(text, references, grid, device))
 
-        rows = [torch.cat([text[row], *pictures[row], target[row]]) for row in range(batch)]
-        tokens = pad_sequence(rows, batch_first=True)
-        for layer in self.layers[:-1]:
-            tokens = layer(tokens, rotation, time, mask)
-        if mask is None:  # Only the target's rows are read after the last layer.
-            tokens = self.layers[-1](tokens, rotation, time, last_rows=target_tokens)
+        if not step_cache.skips:
+            references = [list(row or ()) for row in ref_image_hidden_states or [None] * batch]
+            target = step_memo.once("target", lambda: self._refine_pictures(hidden_states, None, time, branch_memo))
+            text = branch_memo.once("text", lambda: self._refine_text(text_hidden_states, text_attention_mask))
+            joint = branch_memo.once("joint", lambda: self._joint_geometry(text, references, grid, device))
+            if reference_cache.reuses:
+                tokens = target
+            else:
+                pictures: list[list[Tensor]] = [[]] * batch
+                if any(references):
+                    pictures = step_memo.once("refs", lambda: self._refine_references(references, time, branch_memo))
+                rows = [torch.cat([text[row], *pictures[row], target[row]]) for row in range(batch)]
+                tokens = pad_sequence(rows, batch_first=True)
+            if isinstance(step_cache, TeaCache) and step:
+                step_cache.observe(self.layers[0](tokens, joint.rotation, time, probe=True), target, step)
+        if step_cache.skips:
+            output = step_cache.forecast()
         else:
-            tokens = self.layers[-1](tokens, rotation, time, mask)
-            tokens = torch.stack([tokens[i, len(row) - target_tokens : len(row)] for i, row in enumerate(rows)])
+            output = step_cache.record(self._run_joint_layers(tokens, time, joint, reference_cache))
 
         side = self.config.patch_size
-        patches = self.norm_out(tokens, time).view(batch, *grid, side, side, -1)
+        patches = self.norm_out(output, time).view(batch, *grid, side, side, -1)
         return patches.permute(0, 5, 1, 3, 2, 4).reshape(batch, -1, *hidden_states.shape[-2:])
 
     def passes(
@@ -143,20 +160,43 @@ class OmniGen2Transformer(ModelMixin, ConfigMixin, PeftAdapterMixin, AttentionMi
         text_attention_mask: Tensor | None = None,
         ref_image_hidden_states: Sequence[Sequence[Tensor] | None] | None = None,
         *,
+        branch_memo: Memo | None = None,
         step: Step | None = None,
         branch: int | None = None,
         **_: Any,
     ) -> list[Pass]:
         """Tells a patch where the tokens of a `forward` with these arguments are."""
         references = ref_image_hidden_states or [None] * len(hidden_states)
-        lengths = [text_hidden_states.shape[1]] * len(references)
-        if text_attention_mask is not None and any(references):  # Without references no offset matters.
-            lengths = text_attention_mask.sum(1).tolist()
+        layouts = (branch_memo or Memo()).once(
+            "layouts", lambda: self._layouts(hidden_states, text_hidden_states, text_attention_mask, references)
+        )
+        return [Pass(layouts, step.time if step else timestep, max(one.target.stop for one in layouts), step, branch)]
+
+    def _layouts(self, latents: Tensor, text: Tensor, mask: Tensor | None, references: Sequence[Any]) -> list[Layout]:
+        lengths = [text.shape[1]] * len(references)
+        if mask is not None and any(references):  # Without references no offset matters.
+            lengths = mask.sum(1).tolist()
         layouts = []
         for length, row in zip(lengths, references, strict=True):
-            *spans, target = spans_from_grids(int(length), map(self._grid, (*(row or ()), hidden_states)))
+            *spans, target = spans_from_grids(int(length), map(self._grid, (*(row or ()), latents)))
             layouts.append(Layout(target, spans))
-        return [Pass(layouts, step.time if step else timestep, max(one.target.stop for one in layouts), step, branch)]
+        return layouts
+
+    def _run_joint_layers(self, tokens: Tensor, time: Tensor, joint: _JointGeometry, cache: ReferenceCache) -> Tensor:
+        """The last layer's output at the target's rows. `tokens` are those rows alone if the cache `reuses`."""
+        count, reuses = joint.target_rotation.shape[1], cache.reuses
+        rotation = joint.target_rotation if reuses else joint.rotation
+        stored = cache.advance(len(self.layers), joint.lengths[0] - count)
+        if reuses and any(rows.key is None for rows in stored):
+            raise UnsupportedError("reference_refresh needs the stock attention processors, or DAR's. Restore them.")
+        for index, layer in enumerate(self.layers):
+            cut = index == len(self.layers) - 1 and joint.mask is None and not reuses
+            tokens = layer(
+                tokens, rotation, time, joint.mask, count if cut else None, stored[index] if stored else None
+            )
+        if joint.mask is None:
+            return tokens
+        return torch.stack([row[end - count : end] for row, end in zip(tokens, joint.lengths, strict=True)])
 
     def _grid(self, latents: Tensor) -> tuple[int, int]:
         return latents.shape[-2] // self.config.patch_size, latents.shape[-1] // self.config.patch_size
@@ -221,11 +261,12 @@ class OmniGen2Transformer(ModelMixin, ConfigMixin, PeftAdapterMixin, AttentionMi
 
     def _joint_geometry(
         self, text: list[Tensor], references: list[list[Tensor]], target: tuple[int, int], device: torch.device
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> _JointGeometry:
         rows = [(len(words), (*map(self._grid, row), target)) for words, row in zip(text, references, strict=True)]
         tables = {row: self._rotations(*row, device) for row in set(rows)}
         rotation = pad_sequence([tables[row] for row in rows], batch_first=True)
-        return rotation, _padding_mask([len(tables[row]) for row in rows], rotation.shape[1], device)
+        lengths, own = [len(tables[row]) for row in rows], [tables[row][-math.prod(target) :] for row in rows]
+        return _JointGeometry(rotation, torch.stack(own), _padding_mask(lengths, rotation.shape[1], device), lengths)
 
 
 def _padding_mask(lengths: list[int], padded: int, device: torch.device) -> Tensor | None:

@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from dar.models.omnigen2.model import Memo
 from dar.models.omnigen2.settings import Settings, check_prompt_length, flow_times
 from dar.models.omnigen2.vae import decode, encode
 from dar.models.pipeline import Pipeline
+from dar.models.step_caches import StepCache
 
 
 class OmniGen2Pipeline(Pipeline, LoraLoader):
@@ -71,23 +72,28 @@ class OmniGen2Pipeline(Pipeline, LoraLoader):
         ]
         if references and hasattr(getattr(self.vae, "_hf_hook", None), "prev_module_hook"):
             self.maybe_free_model_hooks()  # Model offload expects the VAE last, and would leave it on the GPU.
-        times = flow_times(settings.num_inference_steps, latents.shape[2:].numel(), self.config.dynamic_time_shift)
+        # Upstream's DPM-Solver++ shifts its times whatever the checkpoint says.
+        shifted = self.config.dynamic_time_shift or settings.scheduler == "dpmsolver++"
+        times = flow_times(settings.num_inference_steps, latents.shape[2:].numel(), shifted)
         return OmniGen2Conditioning(texts[0], texts[1], references, settings, times, output_size), latents
 
     def velocity(
-        self, conditioning: OmniGen2Conditioning, latents: Tensor, step: Step, branches: Sequence[str]
+        self, conditioning: OmniGen2Conditioning, latents: Tensor, step: Step, branches: Mapping[str, StepCache]
     ) -> dict[str, Tensor]:
         """A call for each branch, since their sequences differ in length."""
         batch, step_memo, velocities = len(latents), Memo(), {}
-        for index, branch in enumerate(branches):
-            text, references, branch_memo = conditioning.inputs[branch]
+        timestep = conditioning.timesteps[step.index].expand(batch)
+        for index, (branch, step_cache) in enumerate(branches.items()):
+            inputs = conditioning.inputs[branch]
             velocities[branch] = self.transformer(
                 latents,
-                conditioning.timesteps[step.index].expand(batch),
-                text.expand(batch, -1, -1),
-                ref_image_hidden_states=[references] * batch,
-                branch_memo=branch_memo,
+                timestep,
+                inputs.text.expand(batch, -1, -1),
+                ref_image_hidden_states=[inputs.references] * batch,
+                branch_memo=inputs.memo,
                 step_memo=step_memo,
+                step_cache=step_cache,
+                reference_cache=inputs.reference_cache,
                 step=step,
                 branch=index,
             ).to(latents.device)

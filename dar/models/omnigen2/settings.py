@@ -1,9 +1,10 @@
 """OmniGen2's settings under upstream's names, and the sizes and schedule that follow from them."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 from pydantic.dataclasses import dataclass
@@ -41,6 +42,24 @@ class Settings:
     max_input_image_side_length: Side = DEFAULT_SIDE
     align_res: bool = True
     max_sequence_length: Annotated[int, Field(ge=1)] = 1024
+    enable_taylorseer: bool = False
+    enable_teacache: bool = False
+    teacache_rel_l1_thresh: Annotated[float, Field(ge=0)] = 0.05
+    scheduler: Literal["euler", "dpmsolver++"] = "euler"
+    reference_refresh: Annotated[int, Field(ge=1)] = 1
+
+    def __post_init__(self) -> None:
+        if self.enable_teacache and self.enable_taylorseer:
+            raise ValueError("enable_teacache and enable_taylorseer both choose the steps to skip: turn one off")
+        if self.enable_teacache and self.reference_refresh > 1:
+            raise ValueError("enable_teacache needs the references at every step: turn it off, or reference_refresh")
+        if not self.enable_teacache and self.teacache_rel_l1_thresh != Settings.teacache_rel_l1_thresh:
+            warnings.warn("teacache_rel_l1_thresh does nothing without enable_teacache.", stacklevel=1)
+
+    @property
+    def uses_teacache(self) -> bool:
+        """A threshold of 0 means no skipping. Left to itself, TeaCache's sum can fall below that."""
+        return self.enable_teacache and self.teacache_rel_l1_thresh > 0
 
     @field_validator("cfg_range")
     @classmethod

@@ -1,8 +1,12 @@
 """The adapter for upstream OmniGen2's own pipeline, from a checkout."""
 
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from diffusers import AutoencoderKL
@@ -10,20 +14,29 @@ from PIL import Image
 from transformers import Qwen2_5_VLForConditionalGeneration, Qwen2_5_VLProcessor
 
 from dar.errors import InputError
-from dar.models.adapters import UpstreamAdapter, import_from
-from dar.models.arguments import check_text
-from dar.models.omnigen2.settings import DEFAULT_SIDE, check_prompt_length
+from dar.models.adapters import UpstreamAdapter, clear_taylorseer, import_from
+from dar.models.arguments import check_text, parse_settings
+from dar.models.omnigen2.settings import DEFAULT_SIDE, Settings, check_prompt_length
+from dar.models.step_caches import predicted_change
 from dar.models.weights import from_pretrained
 
 _REPOSITORY = "VectorSpaceLab/OmniGen2"
 _MODULES = {
     "transformer": "omnigen2.models.transformers.transformer_omnigen2",
     "scheduler": "omnigen2.schedulers.scheduling_flow_match_euler_discrete",
+    "solver": "omnigen2.schedulers.scheduling_dpmsolver_multistep",
     "pipeline": "omnigen2.pipelines.omnigen2.pipeline_omnigen2",
 }
+# Upstream's call does not take these.
+_ACCELERATORS = ("enable_taylorseer", "enable_teacache", "teacache_rel_l1_thresh", "scheduler", "reference_refresh")
 
 
 class Upstream(UpstreamAdapter):
+    def check(self, settings: Mapping[str, Any], sizes: Sequence[tuple[int, int]]) -> None:
+        super().check(settings, sizes)
+        if settings["reference_refresh"] > 1:
+            raise InputError("reference_refresh needs the built-in runtime. Leave out that, or --upstream.")
+
     def _load(self, folder: Path) -> Any:
         """From its five parts, since its `from_pretrained` would run the checkpoint's own Python files."""
         code, dtype = import_checkout(self.upstream), self.placement.dtype
@@ -43,13 +56,59 @@ class Upstream(UpstreamAdapter):
         return pipeline
 
     def _call(self, pipeline: Any, prompt: str, references: list[Image.Image], **arguments: Any) -> Image.Image:
-        for text in (prompt, arguments["negative_prompt"] or ""):  # Upstream would cut them.
+        callback = arguments.pop("callback_on_step_end")
+        settings = parse_settings(Settings, {name: arguments[name] for name in arguments if name != "generator"})
+        for text in (prompt, settings.negative_prompt or ""):  # Upstream would cut them.
             ids = pipeline.processor.tokenizer(pipeline._apply_chat_template(check_text(text))).input_ids
-            check_prompt_length(text, len(ids), arguments["max_sequence_length"])
+            check_prompt_length(text, len(ids), settings.max_sequence_length)
         arguments |= {side: arguments[side] or DEFAULT_SIDE for side in ("height", "width")}
-        arguments["step_func"] = arguments.pop("callback_on_step_end")
-        output = pipeline(prompt=prompt, input_images=references or None, output_type="np", **arguments)
+        arguments = {name: value for name, value in arguments.items() if name not in _ACCELERATORS}
+
+        def end_step(index: int, count: int) -> None:
+            if index == count - 1:  # To make room for the decoder.
+                clear_taylorseer(pipeline.transformer)
+            callback()
+
+        with self._accelerated(pipeline, settings):
+            output = pipeline(
+                prompt, input_images=references or None, output_type="np", step_func=end_step, **arguments
+            )
         return self._to_picture(output.images[0])
+
+    @contextmanager
+    def _accelerated(self, pipeline: Any, settings: Settings) -> Iterator[None]:
+        """Upstream's switches are attributes, which would outlast the call."""
+        model = pipeline.transformer
+        with ExitStack() as stack:
+
+            def switch(owner: Any, **values: Any) -> None:
+                stack.enter_context(patch.multiple(owner, create=True, **values))
+
+            if settings.enable_taylorseer:
+                switch(pipeline, enable_taylorseer=True)
+                stack.callback(clear_taylorseer, model)
+                for block in (*model.context_refiner, *model.noise_refiner, *model.ref_image_refiner):
+                    switch(block, forward=partial(_refine_unless_skipped, model, block.forward))
+            if settings.uses_teacache:
+                switch(model, enable_teacache=True, teacache_rel_l1_thresh=settings.teacache_rel_l1_thresh)
+                switch(model, rescale_func=predicted_change, teacache_params=None)
+                stack.enter_context(model.register_forward_pre_hook(_compute_first_call))
+            if settings.scheduler == "dpmsolver++":
+                solver = import_checkout(self.upstream).solver.DPMSolverMultistepScheduler
+                options = {"algorithm_type": "dpmsolver++", "solver_type": "midpoint", "solver_order": 2}
+                switch(pipeline, scheduler=solver(**options, prediction_type="flow_prediction"))
+            yield
+
+
+def _refine_unless_skipped(model: Any, forward: Callable[..., Any], tokens: Any, *args: Any, **kwargs: Any) -> Any:
+    """TaylorSeer's forecast ignores what the refiners give."""
+    return forward(tokens, *args, **kwargs) if model.current["type"] == "full" else tokens
+
+
+def _compute_first_call(model: Any, _: object) -> None:
+    """Where guidance starts late, upstream's TeaCache would compare a branch's first probe with None."""
+    if model.teacache_params.previous_modulated_inp is None:
+        model.teacache_params.is_first_or_last_step = True
 
 
 def import_checkout(checkout: Path) -> SimpleNamespace:
