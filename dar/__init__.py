@@ -10,7 +10,7 @@ from dar.layout import Layout, Span
 if TYPE_CHECKING:
     from dar.models import load
     from dar.patches import Handle, OmniGen2Processor, apply, register_host, remove
-    from dar.rule import rebalance
+    from dar.rule import attention_bias, rebalance
     from dar.trace import Trace
 
 __version__ = "0.1.0"
@@ -24,6 +24,7 @@ __all__ = [
     "Span",
     "Trace",
     "apply",
+    "attention_bias",
     "load",
     "rebalance",
     "register_host",
@@ -36,6 +37,7 @@ _LAZY = {
     "OmniGen2Processor": "dar.patches",
     "Trace": "dar.trace",
     "apply": "dar.patches",
+    "attention_bias": "dar.rule",
     "load": "dar.models",
     "rebalance": "dar.rule",
     "register_host": "dar.patches",

@@ -1,7 +1,7 @@
 """The options of the rule."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any
@@ -9,7 +9,10 @@ from typing import Any
 from dar.errors import InputError
 
 SCOPES = ("per_reference", "joint")
+EFFECTS = ("scale", "bias")
 BACKENDS = ("auto", "triton", "torch", "reference")
+
+Weighting = Callable[[Any, "Config"], Any]
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Config:
     """How DAR acts. The numeric defaults are the paper's.
 
     Attributes:
-        gamma: Strength. Keys are multiplied by 1 + gamma or 1 - gamma; 0 leaves the model as it was.
+        gamma: Keys are multiplied by 1 + gamma or 1 - gamma; 0 leaves the model as it was.
         tau_high: Keys whose normalised score is at least this are boosted.
         tau_low: Keys whose normalised score is at most this are suppressed.
         queries: How many target rows are sampled to score the keys.
@@ -25,6 +28,9 @@ class Config:
         layers: Indices of the joint-attention layers to act in; None means all.
         interval: Flow times to act at, ends included. 0 is pure noise and 1 the finished picture.
         backend: "auto", "triton", "torch" or "reference".
+        weighting: Your own `weighting(scores, config) -> weights`, in place of min-max and the thresholds. It gets a
+            1-D float32 tensor for each group of `scope`; the scores of all references add up to 1.
+        effect: "scale" multiplies each key by its weight, as the paper does; "bias" adds ln(weight) to its logit.
     """
 
     gamma: float = 0.15
@@ -35,6 +41,8 @@ class Config:
     layers: tuple[int, ...] | None = None
     interval: tuple[float, float] = (0.0, 1.0)
     backend: str = "auto"
+    weighting: Weighting | None = None
+    effect: str = "scale"
 
     def __post_init__(self) -> None:
         for name in ("gamma", "tau_high", "tau_low"):
@@ -48,9 +56,11 @@ class Config:
             )
         if not _is_whole(self.queries) or self.queries < 1:
             raise InputError(f"queries must be a whole number of at least 1, not {self.queries!r}.")
-        for name, choices in (("scope", SCOPES), ("backend", BACKENDS)):
+        for name, choices in (("scope", SCOPES), ("backend", BACKENDS), ("effect", EFFECTS)):
             if getattr(self, name) not in choices:
                 raise InputError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
+        if self.weighting is not None and not callable(self.weighting):
+            raise InputError(f"weighting must be a function of (scores, config), not {self.weighting!r}.")
         object.__setattr__(self, "queries", operator.index(self.queries))
         object.__setattr__(self, "layers", _layers(self.layers))
         object.__setattr__(self, "interval", _interval(self.interval))
@@ -64,6 +74,10 @@ def with_options(config: Config | None, options: dict[str, Any]) -> Config:
     if unknown := sorted(set(options) - set(known)):
         raise InputError(f"Unknown DAR option {', '.join(unknown)}. The options are {', '.join(known)}.")
     return replace(config or Config(), **options)
+
+
+def adds_bias(config: Config) -> bool:
+    return config.effect == "bias" and (config.gamma > 0 or config.weighting is not None)
 
 
 def limits_time(config: Config) -> bool:
@@ -105,8 +119,12 @@ def _is_whole(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _number(name: str, value: object) -> float:
-    if not isinstance(value, Real) or isinstance(value, bool):
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def _number(name: str, value: Any) -> float:
+    if not is_number(value):
         raise InputError(f"{name} must be a number, not {value!r}.")
     return float(value)
 

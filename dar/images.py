@@ -46,6 +46,20 @@ def open_picture(source: Picture, *, profiles: bool = True) -> Image.Image:
         return _as_shown(image, _orientation(image), _conversion(image) if profiles else None)
 
 
+def open_mask(source: Picture) -> Image.Image:
+    """Upright and 8-bit: the alpha of a picture with any transparent pixel, else its grey. No profile is applied."""
+    with _opened(source) as image:
+        image.load()
+        orientation = _orientation(image)
+        if image.mode.startswith("I") or image.mode == "F":
+            image = _to_eight_bits(image)
+        if image.has_transparency_data:
+            alpha = image.getchannel("a") if "a" in image.getbands() else image.convert("RGBA").getchannel("A")
+            if alpha.getextrema() != (255, 255):
+                image = alpha
+        return _as_shown(image, orientation, None).convert("L")
+
+
 def open_thumbnail(path: Path, side: int) -> tuple[Image.Image, bool]:
     """The picture within `side` pixels, and whether it had to shrink. The full size is held once at most."""
     with _opened(path) as image:

@@ -7,6 +7,8 @@ from typing import Any
 
 from dar.errors import InputError
 
+Shape = tuple[int, int]  # (height, width) in pixels, or (rows, columns) of tokens
+
 
 @dataclass(frozen=True)
 class Span:
@@ -15,7 +17,7 @@ class Span:
     Attributes:
         image: Which input picture the tokens show, for a host that gives a picture several spans.
             By default, the span's place in the layout.
-        grid: (rows, columns) of the tokens, which run row by row. A trace needs it to draw heat maps.
+        grid: (rows, columns) of the tokens, which run row by row. Masks and heat maps need it.
     """
 
     start: int
@@ -66,6 +68,11 @@ class Layout:
                         "overlap. A key belongs to one reference at most."
                     )
 
+    @property
+    def numbered_references(self) -> list[tuple[int, Span]]:
+        """Each span with the number of its picture, from 0."""
+        return [(place if span.image is None else span.image, span) for place, span in enumerate(self.references)]
+
 
 @dataclass(frozen=True)
 class Step:
@@ -95,6 +102,16 @@ class Pass:
     branch: int | None = None
 
 
+def layout_per_row(layout: Layout | Sequence[Layout], batch: int) -> Sequence[Layout]:
+    if isinstance(layout, Layout):
+        return [layout] * batch
+    if not isinstance(layout, (list, tuple)) or not all(isinstance(row, Layout) for row in layout):
+        raise InputError(f"layout must be a dar.Layout, or a list with one for each batch row, not {layout!r}.")
+    if len(layout) != batch:
+        raise InputError(f"There are {len(layout)} layouts for a batch of {batch}. Give one, or one for each row.")
+    return layout
+
+
 def spans_from_grids(start: int, grids: Iterable[tuple[int, int]]) -> list[Span]:
     """The spans of pictures whose tokens follow one another from row `start`."""
     spans = []
@@ -102,6 +119,12 @@ def spans_from_grids(start: int, grids: Iterable[tuple[int, int]]) -> list[Span]
         spans.append(Span(start, start + rows * columns, image, (rows, columns)))
         start += rows * columns
     return spans
+
+
+def side_by_side_sizes(sizes: Sequence[Shape]) -> list[Shape]:
+    """The sizes to which pictures are scaled to stand side by side in one: the height is the smallest one's."""
+    least = min(height for height, _ in sizes)
+    return [(least, max(1, round(width * least / height))) for height, width in sizes]
 
 
 def _span(value: Any) -> Span:

@@ -5,20 +5,22 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import List, Optional  # noqa: UP035 - torch 2.5 reads only these spellings in an operator's signature
+from typing import Any, List, Optional  # noqa: UP035 - torch 2.5 reads only these spellings in an operator's signature
 
 import torch
 from torch import Tensor
 
 from dar.config import Config, acts_at, acts_in, as_number
-from dar.errors import InputError
+from dar.errors import DARError, InputError
 from dar.kernels import choose_kernel
-from dar.kernels.common import Weighing, weighted
-from dar.layout import Layout
+from dar.kernels.bias import SteeringBias
+from dar.kernels.common import Weighing, group_sizes, scale_in_place, weighted
+from dar.layout import Layout, layout_per_row
+from dar.steering import Steering
 
 _DEFAULTS = Config()
 # An operator takes only plain values, so a config crosses it as its numbers and its words. The other fields say where
-# to act, which is settled before.
+# to act or hold a function, and are dealt with outside it.
 _NUMBERS = {field.name: type(field.default) for field in fields(Config) if isinstance(field.default, int | float)}
 _WORDS = [field.name for field in fields(Config) if isinstance(field.default, str)]
 
@@ -46,6 +48,10 @@ def rebalance(
     config = _DEFAULTS if config is None else config
     if not isinstance(config, Config):
         raise InputError(f"config must be a dar.Config, not {type(config).__name__}.")
+    if config.effect != "scale":
+        raise InputError(
+            'dar.rebalance returns only keys, so it cannot take effect="bias". Use dar.register_host and dar.apply.'
+        )
     check_tensors(query, key)
     layouts = layout_per_row(layout, key.shape[0])
     in_layer, at_time = acts_in(config, layer), acts_at(config, time)
@@ -60,7 +66,38 @@ def rebalance(
     ends = [end for row in layouts for span in (row.target, *row.references) for end in (span.start, span.stop)]
     numbers = [float(getattr(config, name)) for name in _NUMBERS]
     words = "\n".join(getattr(config, name) for name in _WORDS)
-    return weighted(key, _layout_weights(query.detach(), key.detach(), counts, ends, scale, numbers, words))
+    scores, weights = _scores_and_weights(query.detach(), key.detach(), counts, ends, scale, numbers, words)
+    if config.weighting is not None:  # A function cannot cross an operator, so it weighs the scores out here.
+        own = {}
+        for row, one in enumerate(layouts):
+            if one.references:
+                parts = [scores[row, span.start : span.stop] for span in one.references]
+                own[row] = _own_weights(torch.cat(parts), one, config, query.shape[2], None).detach()
+        weights = per_key(key, layouts, own)
+    return weighted(key, weights)
+
+
+def attention_bias(
+    layout: Layout | Sequence[Layout],
+    key: Tensor,
+    strength: Sequence[float] | None = None,
+    masks: Sequence[Any] | None = None,
+    outside: float = 0.0,
+) -> Tensor:
+    """What `Handle.steer` adds to the logits, as an `attn_mask` of shape (batch, 1, 1, keys) in the keys' dtype.
+
+    It does not change from layer to layer, so make it once for each forward pass, outside compiled code.
+
+    Args:
+        layout: One for all rows, or one for each. A reference with a mask needs a `Span` with a `grid`.
+        key: (batch, tokens, heads, dim). Only its shape, dtype and device are used.
+    """
+    if not isinstance(key, Tensor) or key.ndim != 4 or not key.is_floating_point():
+        raise InputError("key must be a floating-point torch.Tensor of shape (batch, tokens, heads, dim).")
+    steering, layouts = Steering.parse(strength, masks, outside), layout_per_row(layout, len(key))
+    if any(row.references for row in layouts):
+        steering.check_layouts(layouts)
+    return SteeringBias(steering)(layouts, key)[:, None, None].to(key.dtype)
 
 
 def needs_operator(key: Tensor) -> bool:
@@ -69,9 +106,19 @@ def needs_operator(key: Tensor) -> bool:
 
 
 def weigh_rows(
-    query: Tensor, key: Tensor, layouts: Sequence[Layout], config: Config, scale: float | None, *, scale_keys: bool
+    query: Tensor,
+    key: Tensor,
+    layouts: Sequence[Layout],
+    config: Config,
+    scale: float | None,
+    *,
+    scale_keys: bool,
+    valid: list[Tensor] | None = None,
 ) -> dict[int, Weighing]:
-    """The weighing of each row that has references. With `scale_keys`, `key` is multiplied in place."""
+    """The weighing of each row that has references. With `scale_keys`, `key` is multiplied in place.
+
+    `valid` collects, for each call of `config.weighting`, whether its weights could be used.
+    """
     scale = key.shape[-1] ** -0.5 if scale is None else as_number("scale", scale)
     if not 0 < scale < float("inf"):
         raise InputError(f"scale must be a positive number, not {scale}.")
@@ -82,31 +129,60 @@ def weigh_rows(
         kernel = choose_kernel(config.backend, query, key)
         # Under autocast, a norm or RoPE can leave the two in different precisions until attention casts them.
         query = query.to(key.dtype)
-        return {row: kernel(query[row], key[row], layout, config, scale, scale_keys) for row, layout in rows.items()}
+        if config.weighting is None:
+            return {row: kernel(query[row], key[row], one, config, scale, scale_keys) for row, one in rows.items()}
+        weighings = {}
+        for row, layout in rows.items():
+            scores = kernel(query[row], key[row], layout, config, scale, False).scores
+            weighings[row] = Weighing(scores, _own_weights(scores, layout, config, query.shape[2], valid))
+            if scale_keys:
+                scale_in_place(key[row], layout, weighings[row].weights)
+        return weighings
 
 
-def per_key(key: Tensor, layouts: Sequence[Layout], weighings: dict[int, Weighing]) -> Tensor:
-    """(batch, tokens), with 1 outside the references."""
+def softmax_rows(layout: Layout, config: Config, heads: int) -> int:
+    """How many rows of probabilities a score sums, and so what all scores add up to."""
+    return min(config.queries, layout.target.tokens) * heads
+
+
+def _own_weights(scores: Tensor, layout: Layout, config: Config, heads: int, valid: list[Tensor] | None) -> Tensor:
+    """Runs `config.weighting`. Values are judged on the device, so a bad group is left alone rather than reported."""
+    assert config.weighting is not None
+    groups = []
+    for group in (scores / softmax_rows(layout, config, heads)).float().split(group_sizes(layout, config)):
+        finite = group.isfinite().all()
+        try:
+            weights = config.weighting(group, config)
+        except (DARError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise InputError(f"The weighting function failed: {type(error).__name__}: {error}") from error
+        if not isinstance(weights, Tensor) or weights.shape != group.shape or weights.device != group.device:
+            found = f"{tuple(weights.shape)} on {weights.device}" if isinstance(weights, Tensor) else type(weights)
+            raise InputError(
+                f"The weighting function must return a tensor of its scores' shape and device, {tuple(group.shape)} "
+                f"on {group.device}, not {found}."
+            )
+        weights = weights.float()
+        usable = ((weights >= 0) & (weights < torch.inf)).all()
+        groups.append(torch.where(finite & usable, weights, 1))
+        if valid is not None and not usable.is_meta:
+            valid.append(usable)
+    return torch.cat(groups)
+
+
+def per_key(key: Tensor, layouts: Sequence[Layout], values: dict[int, Tensor]) -> Tensor:
+    """(batch, tokens), from a value for each reference key of each row, with 1 outside the references."""
     every = ones_per_key(key)
-    for row, (_, weights) in weighings.items():
+    for row, own in values.items():
         spans = layouts[row].references
-        for span, part in zip(spans, weights.split([span.tokens for span in spans]), strict=True):
+        for span, part in zip(spans, own.split([span.tokens for span in spans]), strict=True):
             every[row, span.start : span.stop] = part
     return every
 
 
 def ones_per_key(key: Tensor) -> Tensor:
     return key.new_ones(key.shape[:2], dtype=torch.promote_types(key.dtype, torch.float32))
-
-
-def layout_per_row(layout: Layout | Sequence[Layout], batch: int) -> Sequence[Layout]:
-    if isinstance(layout, Layout):
-        return [layout] * batch
-    if not isinstance(layout, (list, tuple)) or not all(isinstance(row, Layout) for row in layout):
-        raise InputError(f"layout must be a dar.Layout, or a list with one for each batch row, not {layout!r}.")
-    if len(layout) != batch:
-        raise InputError(f"There are {len(layout)} layouts for a batch of {batch}. Give one, or one for each row.")
-    return layout
 
 
 def check_tensors(query: Tensor, key: Tensor) -> None:
@@ -144,8 +220,8 @@ def _check_fit(layout: Layout, queries: int, keys: int) -> None:
 OPERATOR_OPTIONS = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 
 
-@torch.library.custom_op("dar::layout_weights", mutates_args=(), **OPERATOR_OPTIONS)  # type: ignore[call-overload]
-def _layout_weights(
+@torch.library.custom_op("dar::scores_and_weights", mutates_args=(), **OPERATOR_OPTIONS)  # type: ignore[call-overload]
+def _scores_and_weights(
     query: Tensor,
     key: Tensor,
     span_counts: List[int],  # noqa: UP006
@@ -153,12 +229,16 @@ def _layout_weights(
     scale: Optional[float],  # noqa: UP045
     numbers: List[float],  # noqa: UP006
     words: str,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     spans = iter(zip(span_ends[::2], span_ends[1::2], strict=True))
     layouts = [Layout(next(spans), [next(spans) for _ in range(count - 1)]) for count in span_counts]
     options = {name: kind(value) for (name, kind), value in zip(_NUMBERS.items(), numbers, strict=True)}
     config = Config(**options, **dict(zip(_WORDS, words.split("\n"), strict=True)))  # type: ignore[arg-type]
-    return per_key(key, layouts, weigh_rows(query, key, layouts, config, scale, scale_keys=False))
+    weighings = weigh_rows(query, key, layouts, config, scale, scale_keys=False).items()
+    return (
+        per_key(key, layouts, {row: one.scores for row, one in weighings}),
+        per_key(key, layouts, {row: one.weights for row, one in weighings}),
+    )
 
 
-_layout_weights.register_fake(lambda query, key, *_: ones_per_key(key))
+_scores_and_weights.register_fake(lambda query, key, *_: (ones_per_key(key), ones_per_key(key)))

@@ -2,16 +2,39 @@
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dar.layout import Layout
+from dar.steering import Steering
+
 # Stands for ln 0. Infinity would give NaN in a product, and this still fits float16 when divided by a scale.
 HIDDEN = -3000.0
 _CHANNELS_ALIGN = 8  # GPU kernels take head sizes in multiples of this.
+
+
+def bias_from(factors: Tensor) -> Tensor:
+    """What to add to a key's logit so that it counts `factor` times."""
+    return factors.log().clamp_(min=HIDDEN)
+
+
+class SteeringBias:
+    """A steering as a (batch, keys) float32 bias. It is uploaded once for each layout and device, without waiting."""
+
+    def __init__(self, steering: Steering) -> None:
+        self.steering = steering
+        self._uploaded: dict[Any, Tensor] = {}
+
+    def __call__(self, layouts: Sequence[Layout], key: Tensor) -> Tensor:
+        name = (*(row.references for row in layouts), key.shape[1], key.device)
+        if name not in self._uploaded:
+            bias = bias_from(torch.from_numpy(self.steering.factors(layouts, key.shape[1])))
+            self._uploaded[name] = bias.float().to(key.device, non_blocking=True)
+        return self._uploaded[name]
 
 
 def attend_with_bias(
@@ -34,9 +57,11 @@ def attend_with_bias(
     if bias is None:
         return attend(query, key, value, mask=mask, scale=scale, **options)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    if "backend" in options and _quantises_keys(options["backend"]):
+    backend = _backend_for_bias(options["backend"]) if "backend" in options else "native"
+    if backend is None:
         options, way = options | {"backend": "native"}, "mask"
-    if (way or _faster_way(query, mask, options)) == "channel":
+    takes_mask = backend == "native" and not options.get("is_causal")
+    if (way or (_faster_way(query, mask) if takes_mask else "channel")) == "channel":
         query, key = with_bias_channel(query, key, bias, scale)
         attended = attend(query, key, F.pad(value, (0, _padding(value))), mask=mask, scale=scale, **options)
         return attended[..., : value.shape[-1]]
@@ -59,18 +84,24 @@ def _padding(tensor: Tensor) -> int:
     return _CHANNELS_ALIGN - tensor.shape[-1] % _CHANNELS_ALIGN
 
 
-def _faster_way(query: Tensor, mask: Tensor | None, options: dict[str, Any]) -> str:
-    """On a GPU a mask rules out the flash kernel, and with grouped heads leaves only the math kernel."""
-    takes_mask = query.is_cpu and options.get("backend") in (None, "native") and not options.get("is_causal")
-    return "mask" if takes_mask and (mask is None or mask.shape[1:-1] == (1, 1)) else "channel"
+def _faster_way(query: Tensor, mask: Tensor | None) -> str:
+    """The choice for PyTorch's own attention, which takes both ways."""
+    if mask is not None:  # The host has given up the flash kernel already, but a mask by query is too big to copy.
+        return "mask" if mask.shape[1:-1] == (1, 1) else "channel"
+    # On a GPU a mask rules out the flash kernel, and with grouped heads leaves only the math kernel.
+    return "mask" if query.is_cpu else "channel"
 
 
 @torch.compiler.assume_constant_result
-def _quantises_keys(backend: Any) -> bool:
-    """Sage and 8-bit kernels scale a key by its largest channel, so a bias there would drown the others."""
+def _backend_for_bias(backend: Any) -> str | None:
+    """The name of diffusers' backend for this call, or None if it cannot take a bias.
+
+    Sage and 8-bit kernels scale a key by its largest channel, so a bias there would drown the others.
+    """
     if backend is None and (dispatch := sys.modules.get("diffusers.models.attention_dispatch")):
         backend = dispatch._AttentionBackendRegistry.get_active_backend()[0]
-    name = getattr(backend, "value", backend) or ""
-    if quantises := "sage" in name or "fp8" in name:
-        warnings.warn(f"The {name} attention backend cannot take a bias, so those calls use PyTorch's.", stacklevel=1)
-    return quantises
+    name = getattr(backend, "value", backend) or "native"
+    if "sage" not in name and "fp8" not in name:
+        return name
+    warnings.warn(f"The {name} attention backend cannot take a bias, so those calls use PyTorch's.", stacklevel=1)
+    return None

@@ -16,6 +16,7 @@ from PIL import Image
 
 from dar.errors import InputError, UnsupportedError
 from dar.images import check_size
+from dar.layout import side_by_side_sizes
 from dar.models.adapters import Adapter
 from dar.models.arguments import check_text
 from dar.models.checkpoints import components, read_index
@@ -145,8 +146,7 @@ def _with_placeholders(prompt: str, count: int) -> str:
 
 
 def _side_by_side(pictures: list[Image.Image]) -> Image.Image:
-    height = min(picture.height for picture in pictures)
-    widths = [max(1, round(picture.width * height / picture.height)) for picture in pictures]
+    (height, *_), widths = zip(*side_by_side_sizes([picture.size[::-1] for picture in pictures]), strict=True)
     strip = Image.new("RGB", (sum(widths), height))
     for index, picture in enumerate(pictures):
         strip.paste(picture.resize((widths[index], height), Image.Resampling.LANCZOS), (sum(widths[:index]), 0))

@@ -7,12 +7,11 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from dar.config import Config, acts_in
 from dar.errors import InputError, UnsupportedError
 from dar.kernels.common import stage
-from dar.layout import Layout, Pass
+from dar.layout import Pass
 from dar.patches import shim
 from dar.patches.passes import PassState, PatchedLayer, activate, running
 from dar.patches.steps import IntervalWatch
@@ -22,8 +21,10 @@ class Patch(ABC):
     """DAR on one model. It holds plain data only, so a deep copy of the model gets a patch of its own."""
 
     queries_are_last_keys = False  # See `Pass.layouts`.
-    # Given each row's layout and the keys, what to add to each key's logit: (batch, keys).
-    key_bias: Callable[[Sequence[Layout], Tensor], Tensor] | None = None
+    # Whether a picture's first pass is the prompted one, which holds the references if there are any.
+    prompted_branch_first = True
+    # The shapes to which the host's pipeline may stretch a reference of a given (height, width).
+    stretched: Callable[[tuple[int, int]], Sequence[tuple[int, int]]] | None = None
 
     def __init__(self, model: Any, config: Config, layer_count: int) -> None:
         """Checks that the patch can work, and changes nothing: an earlier patch may still be in place."""
@@ -33,6 +34,7 @@ class Patch(ABC):
         # Layers that a pass has reached. A step cache skips layers, but none before it has computed them once.
         self.reached: set[int] = set()
         self.backend: str | None = None  # The one that ran last.
+        self.weighting_checked = False
         self.watch = IntervalWatch(config.interval)
 
     def follow_layers(self, count: int) -> None:

@@ -1,14 +1,19 @@
 """What a user holds of a patch, and putting a patch on and off a model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 
 from dar.config import Config
 from dar.errors import NotAppliedError
+from dar.kernels.bias import SteeringBias
 from dar.patches.base import Patch
+from dar.patches.passes import SteeringBlock, steering_blocks
 from dar.patches.recorder import recording
+from dar.steering import Steering
 from dar.trace import Trace
 
 PATCH_ATTRIBUTE = "_dar_patch"
@@ -49,6 +54,22 @@ class Handle:
         with recording(self._patch.model) as trace:
             yield trace
 
+    def steer(
+        self, strength: Sequence[float] | None = None, masks: Sequence[Any] | None = None, outside: float = 0.0
+    ) -> AbstractContextManager[None]:
+        """Steers the references in the forward passes that this thread runs inside the `with` block.
+
+        It acts wherever DAR does; with `gamma=0` it acts alone. An inner block replaces an outer one.
+
+        Args:
+            strength: How much each reference counts: 2 is as if it were there twice, and 0 hides it.
+            masks: For each reference None, or a picture, path, array or tensor of its shape. White keeps, black hides.
+            outside: What is left of the black parts, from 0 to 1.
+        """
+        if not self._active:
+            raise NotAppliedError("This patch was removed or replaced. Steer the handle of the latest dar.apply.")
+        return _steering(self._patch.model, Steering.parse(strength, masks, outside))
+
     def __enter__(self) -> "Handle":
         return self
 
@@ -58,6 +79,15 @@ class Handle:
     def __repr__(self) -> str:
         state = "" if self._active else ", removed"
         return f"<dar.Handle on {type(self._patch.model).__name__}: {self.calls} calls rebalanced{state}>"
+
+
+@contextmanager
+def _steering(model: torch.nn.Module, steering: Steering) -> Iterator[None]:
+    block = SteeringBlock(SteeringBias(steering))
+    with steering_blocks.open(model, block):
+        yield
+    if not (block.used or steering.neutral):
+        warnings.warn("Nothing was steered: no pass with references ran on this thread inside the block.", stacklevel=3)
 
 
 def patch_on(model: torch.nn.Module) -> Patch | None:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from dar.kernels.bias import attend_with_bias
@@ -18,6 +18,8 @@ from dar.patches.passes import PatchedLayer
 
 Function = Callable[..., Any]
 
+# The function itself, since other code may have wrapped the name in torch.nn.functional.
+_SDPA = torch._C._nn.scaled_dot_product_attention
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 _FLASH_ARGUMENTS = ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "dropout_p")
 
@@ -60,7 +62,7 @@ class WatchSDPA(TorchFunctionMode):
         self.call = call
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.scaled_dot_product_attention and not self.call.done:
+        if func is _SDPA and not self.call.done:
             return self.call.scaled_dot_product_attention(func, *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 

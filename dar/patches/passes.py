@@ -5,20 +5,24 @@ changes, and compiled layers never recompile for a new step or layout.
 """
 
 import threading
+import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Optional
 
 import torch
 from torch import Tensor
 
-from dar.config import Config, acts_at, limits_time
+from dar.config import Config, acts_at, adds_bias, limits_time
 from dar.errors import NotAppliedError
 from dar.kernels import backend_of, choose_kernel
-from dar.kernels.common import stage, weighted
-from dar.layout import Layout, Pass
-from dar.patches.recorder import recorder_of
+from dar.kernels.bias import SteeringBias, bias_from, with_bias_channel
+from dar.kernels.common import Weighing, stage, weighted
+from dar.layout import Layout, Pass, layout_per_row
+from dar.patches.blocks import OpenBlocks
+from dar.patches.recorder import recorders
 from dar.patches.steps import scheduler_step
-from dar.rule import OPERATOR_OPTIONS, check_tensors, layout_per_row, needs_operator, ones_per_key, per_key, weigh_rows
+from dar.rule import OPERATOR_OPTIONS, check_tensors, needs_operator, ones_per_key, per_key, softmax_rows, weigh_rows
 
 if TYPE_CHECKING:
     from dar.patches.base import Patch
@@ -30,7 +34,14 @@ class _Running(threading.local):
         self.biased = False  # All that compiled layers know of the pass.
 
 
+@dataclass
+class SteeringBlock:
+    bias: SteeringBias
+    used: bool = False  # Whether a pass with references has run in it.
+
+
 running = _Running()
+steering_blocks: OpenBlocks[SteeringBlock] = OpenBlocks("dar_steering")
 _counting = threading.Lock()
 
 
@@ -55,7 +66,7 @@ class PatchedLayer:
         state = current_pass()
         if not (layouts := state.enter(self.index, query, key)):
             return key, None
-        key = key if inplace else key.clone()
+        key = key if inplace or self.config.effect == "bias" else key.clone()
         return key, state.weigh(self.index, query, key, layouts, scale, scale_keys=True)[1]
 
 
@@ -66,17 +77,32 @@ class PassState:
         self.patch, self.layouts, self.keys, self.outer = patch, described.layouts, described.keys, outer
         self.branches = [self]  # The passes that go through the layers side by side with this one.
         self.acted = False
+        # Reading these waits for the device, so only the first pass that calls a user's weighting collects them.
+        self._valid: list[Tensor] | None = None if patch.weighting_checked else []
         self._rows = [self.layouts] if isinstance(self.layouts, Layout) else self.layouts
         self._has_references = any(row.references for row in self._rows)
         self._times: list[float | None] = [None]
         step, time = described.step, described.step.time if described.step else described.time
-        recorder, timed = recorder_of(patch.model), any(limits_time(one.config) for one in patch.layers.values())
+        recorder = recorders.innermost(patch.model)
+        timed = any(limits_time(one.config) for one in patch.layers.values())
         index, count = (step.index, step.count) if step else scheduler_step() if recorder or timed else (None, 0)
         self._last_step = index == count - 1
         if time is not None and timed:
             self._times = time.flatten().tolist() if isinstance(time, Tensor) else [time]
         self._record = recorder.open_pass(time, index, described.branch) if recorder else None
-        self.biased = patch.key_bias is not None
+        self._steering = self._checked_steering(steering_blocks.innermost(patch.model))
+        self.biased = any(
+            (self._steering or adds_bias(one.config)) and self._should_act(n) for n, one in patch.layers.items()
+        )
+
+    def _checked_steering(self, block: SteeringBlock | None) -> SteeringBias | None:
+        """None where there is nothing to steer, so that the pass is the unsteered one, bit for bit."""
+        if block is None:
+            return None
+        if self._has_references or (self.patch.prompted_branch_first and not block.used):
+            block.bias.steering.check_layouts(self._rows, self.patch.stretched)
+            block.used = True
+        return None if block.bias.steering.neutral else block.bias
 
     def finish(self) -> None:
         """Raises if a layer that should have acted has never reached DAR."""
@@ -87,6 +113,14 @@ class PassState:
             )
         if self._has_references and self._times[0] is not None:
             self.patch.watch.note(self._times[0], self.acted, self._last_step)
+        if self._valid:
+            self.patch.weighting_checked = True
+            if bad := sum(not one for one in self._valid):
+                warnings.warn(
+                    f"The weighting function gave a negative or non-finite weight in {bad} of its first "
+                    f"{len(self._valid)} calls. The keys of such a call are left as they are.",
+                    stacklevel=1,
+                )
 
     def _should_act(self, layer: int) -> bool:
         rows = [self.layouts] * len(self._times) if isinstance(self.layouts, Layout) else self.layouts
@@ -118,22 +152,49 @@ class PassState:
     def weigh(
         self, layer: int, query: Tensor, key: Tensor, layouts: Sequence[Layout], scale: float | None, scale_keys: bool
     ) -> tuple[Tensor | None, Tensor | None]:
-        """What is left to apply, each (batch, keys): the keys' weights, unless `scale_keys`, and their bias."""
-        config = self.patch.layers[layer].config
+        """What is left to apply, each (batch, keys) or None: the keys' weights, unless `scale_keys`, and their bias."""
+        config, weights, bias = self.patch.layers[layer].config, None, None
+        scales = config.effect == "scale"
+        scale_keys &= scales
         with stage("rebalance"):
-            weighings = weigh_rows(query, key, layouts, config, scale, scale_keys=scale_keys)
-            weights = None if scale_keys else per_key(key, layouts, weighings)
-            bias = self.patch.key_bias(layouts, key) if self.patch.key_bias else None
+            weighings = weigh_rows(query, key, layouts, config, scale, scale_keys=scale_keys, valid=self._valid)
+            own = {row: one.weights for row, one in weighings.items()}
+            if adds_bias(config):
+                bias = bias_from(per_key(key, layouts, own))
+            elif scales and not scale_keys:
+                weights = per_key(key, layouts, own)
+            if self._steering is not None:
+                steered = self._steering(layouts, key)
+                bias = steered if bias is None else bias + steered
         with _counting:
             self.patch.calls += 1
         self.acted, self.patch.backend = True, backend_of(choose_kernel(config.backend, query, key))
         if self._record is not None:
             scaled = key if weights is None else weighted(key, weights)
-            after = weigh_rows(query, scaled, layouts, config, scale, scale_keys=False)
-            for row, before in weighings.items():
-                summed = min(config.queries, layouts[row].target.tokens) * query.shape[2]
-                self._record(layer, row, layouts[row], before, after[row].scores, summed)
+            self._trace(layer, query, scaled, bias, layouts, scale, weighings)
         return weights, bias
+
+    def _trace(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        bias: Tensor | None,
+        layouts: Sequence[Layout],
+        scale: float | None,
+        before: dict[int, Weighing],
+    ) -> None:
+        """Scores the keys again, as the attention will see them."""
+        assert self._record is not None
+        config = replace(self.patch.layers[layer].config, weighting=None)
+        scale = key.shape[-1] ** -0.5 if scale is None else scale
+        if bias is not None:
+            query, key = with_bias_channel(query, key, bias, scale)
+            config = replace(config, backend="torch")  # Triton would be compiled again, for the longer head.
+        after = weigh_rows(query, key, layouts, config, scale, scale_keys=False)
+        for row, weighing in before.items():
+            summed = softmax_rows(layouts[row], config, query.shape[2])
+            self._record(layer, row, layouts[row], weighing, after[row].scores, summed)
 
 
 def activate(state: PassState | None) -> None:

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,30 +14,22 @@ from torch import Tensor
 from dar.errors import InputError
 from dar.kernels.common import Weighing
 from dar.layout import Layout
+from dar.patches.blocks import OpenBlocks
 from dar.trace import RECORD, ReferenceMap, Trace
 
 # Each span's picture, and its token grid: the same in every guidance branch, while the offsets are not.
 _Pictures = tuple[tuple[int, tuple[int, ...]], ...]
 
-_open: ContextVar[tuple["Recorder", ...]] = ContextVar("dar_recorders", default=())
-
-
-def recorder_of(model: object) -> "Recorder | None":
-    return next((recorder for recorder in _open.get() if recorder.model is model), None)
+recorders: OpenBlocks["Recorder"] = OpenBlocks("dar_recorders")
 
 
 @contextmanager
 def recording(model: object) -> Iterator[Trace]:
-    if recorder_of(model):
+    if recorders.innermost(model):
         raise InputError("This model is already being traced. Close the outer trace first.")
-    recorder = Recorder(model)
-    _open.set((*_open.get(), recorder))
-    try:
+    recorder = Recorder()
+    with recorders.open(model, recorder):
         yield recorder.trace
-    finally:
-        # Traces may close in any order, and a task started inside the block still holds this one.
-        recorder.model = None
-        _open.set(tuple(one for one in _open.get() if one.model is not None))
     if not recorder.calls:
         warnings.warn("The trace is empty: nothing was rebalanced on this thread inside the block.", stacklevel=5)
 
@@ -55,8 +46,7 @@ class _Call:
 class Recorder:
     """Keeps four numbers for each span of each call, and one running sum for each key."""
 
-    def __init__(self, model: object) -> None:
-        self.model = model
+    def __init__(self) -> None:
         self.calls: list[_Call] = []
         self._times: list[Tensor | float | None] = []
         self._counts: list[tuple[int | None, int | None]] = []
@@ -74,7 +64,7 @@ class Recorder:
     ) -> None:
         """`summed` is the number of softmax rows in a score: sampled queries times heads."""
         spans = layout.references
-        pictures = tuple((n if s.image is None else s.image, s.grid or (s.tokens,)) for n, s in enumerate(spans))
+        pictures = tuple((image, span.grid or (span.tokens,)) for image, span in layout.numbered_references)
         mass, weights = before.scores.float() / summed, before.weights.float()
         per_key = torch.stack([mass, after.float() / summed, (weights > 1).float(), (weights < 1).float()])
         sums = torch.stack([part.sum(1) for part in per_key.split([span.tokens for span in spans], dim=1)])

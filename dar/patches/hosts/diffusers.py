@@ -77,6 +77,14 @@ def _read_flux(model: Any, arguments: Arguments) -> list[Pass]:
     return [Pass(Layout((text, text + tokens), spans), _flow_time(arguments["timestep"]), keys)]
 
 
+def _kontext_shapes(shape: tuple[int, int]) -> Grids:
+    """Kontext rounds a reference's sides and stretches it to the nearest of its sizes, so to one of two."""
+    from diffusers.pipelines.flux.pipeline_flux_kontext import PREFERRED_KONTEXT_RESOLUTIONS
+
+    shapes = sorted(PREFERRED_KONTEXT_RESOLUTIONS, key=lambda size: abs(size[0] / size[1] - shape[1] / shape[0]))
+    return [(height, width) for width, height in shapes[:2]]
+
+
 def _fills_cache(arguments: Arguments) -> bool:
     return arguments.get("kv_cache_mode") == "extract" and arguments["num_ref_tokens"] > 0
 
@@ -118,7 +126,7 @@ def _read_omnigen(model: Any, arguments: Arguments) -> list[Pass]:
 
 
 DIFFUSERS_HOSTS: dict[type | str, Host] = {
-    "FluxTransformer2DModel": Host(_both_streams, _read_flux, _check),
+    "FluxTransformer2DModel": Host(_both_streams, _read_flux, _check, stretched=_kontext_shapes),
     "Flux2Transformer2DModel": Host(_both_streams, _read_flux, _check, _remember_cached_grids),
     "QwenImageTransformer2DModel": Host(_both_streams, _read_qwen, _check),
     "OmniGenTransformer2DModel": Host(lambda model: [block.self_attn for block in model.layers], _read_omnigen, _check),

@@ -24,6 +24,8 @@ class Host:
     check: Callable[[Any, Any], None] = lambda model, owner: None
     remember: Callable[[dict[str, Any], Any], None] = lambda arguments, output: None
     function: str = "dispatch_attention_fn"  # What its modules attend with, if not with PyTorch's own.
+    prompted_branch_first: bool = True
+    stretched: Callable[[tuple[int, int]], Sequence[tuple[int, int]]] | None = None
 
 
 # By class, or for diffusers' models by name, so that no version of diffusers has to have them all.
@@ -56,7 +58,7 @@ def register_host(
             raise InputError(f"The layout function must return a dar.Layout, or a list of them, not {layouts!r}.")
         return [Pass(layouts, time(model, arguments) if time else None)]
 
-    HOSTS[model_class] = Host(attention, read)
+    HOSTS[model_class] = Host(attention, read, prompted_branch_first=False)
 
 
 class RegisteredPatch(HookedPatch):
@@ -70,6 +72,7 @@ class RegisteredPatch(HookedPatch):
             raise UnsupportedError(f"This {type(model).__name__} has no attention layers for DAR to act in.")
         refuse_sharding(model)
         super().__init__(model, config, len(layers))
+        self.prompted_branch_first, self.stretched = self._host.prompted_branch_first, self._host.stretched
         self._wired: dict[int, tuple[Any, ...]] = {}
 
     @classmethod

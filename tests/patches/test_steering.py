@@ -1,0 +1,180 @@
+"""`Handle.steer` and the user's own weighting, on every host."""
+
+import math
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import dar
+from dar.errors import InputError, NotAppliedError
+from dar.kernels import bias
+from tests.patches import tiny
+from tests.patches.rigs import GRIDS, HOSTS, open_rig
+from tests.support import GraphCounter, assert_within, distance, host_reads
+
+TOP_RIGHT_HIDDEN, LEFT_HIDDEN = [[1, 0], [1, 1]], [[0, 1], [0, 1]]
+TOLERANCE = 5e-5
+
+
+@pytest.fixture(scope="module")
+def shared_rig(request):
+    with open_rig(request.param) as rig:
+        yield rig
+
+
+@pytest.fixture
+def rig(shared_rig):
+    yield shared_rig
+    dar.remove(shared_rig.model)
+
+
+def on(*names):
+    return pytest.mark.parametrize("shared_rig", names, indirect=True)
+
+
+def steered(rig, strength=None, masks=None, outside=0.0, **options):
+    with dar.apply(rig.model, **{"gamma": 0} | options) as handle, handle.steer(strength, masks, outside):
+        return rig.run()
+
+
+@on(*HOSTS)
+class TestEveryHost:
+    def test_strength_two_lists_the_keys_twice_and_nothing_else_is_built(self, rig):
+        wanted, masks, stock = rig.expected(strength=(1, 2)), [], F.scaled_dot_product_attention
+
+        def spy(query, key, value, attn_mask=None, *args, **options):
+            masks.append(0 if attn_mask is None else attn_mask.shape[-2])
+            return stock(query, key, value, attn_mask, *args, **options)
+
+        with mock.patch.object(F, "scaled_dot_product_attention", spy):
+            plain, rows_of_masks = rig.run(), sum(rows for rows in masks if rows > 1)
+            masks.clear()
+            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # PyTorch raises if it would need the math kernel.
+                assert_within(steered(rig, [1, 2]), wanted, TOLERANCE)
+        assert sum(rows for rows in masks if rows > 1) == rows_of_masks
+        assert distance(wanted, plain) > 20 * TOLERANCE
+
+    def test_a_mask_drops_its_keys(self, rig):
+        wanted = rig.expected(quadrants=(TOP_RIGHT_HIDDEN, None))
+        assert_within(steered(rig, masks=[rig.mask(0, TOP_RIGHT_HIDDEN), None]), wanted, TOLERANCE)
+        assert distance(wanted, rig.expected(quadrants=(np.transpose(TOP_RIGHT_HIDDEN), None))) > 20 * TOLERANCE
+
+    def test_dar_acts_first_and_the_way_of_a_gpu_gives_the_same(self, rig, monkeypatch):
+        wanted = rig.expected((3, 2), (None, LEFT_HIDDEN), rebalance={})
+        monkeypatch.setattr(bias, "_faster_way", lambda *_, **__: "channel")
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            assert_within(steered(rig, [3, 2], [None, rig.mask(1, LEFT_HIDDEN)], gamma=0.15), wanted, TOLERANCE)
+
+    def test_factors_of_one_change_no_bit(self, rig):
+        with dar.apply(rig.model) as handle:
+            plain = rig.run()
+            with handle.steer([1, 1], [rig.mask(0, np.ones((2, 2))), None]):
+                assert torch.equal(rig.run(), plain)
+
+    def test_the_rule_as_a_bias_lists_keys_by_their_weights(self, rig):
+        wanted = rig.expected((1, 2), rebalance={"gamma": 0.5}, listed=lambda weights: weights)
+        assert_within(steered(rig, [1, 2], gamma=0.5, effect="bias"), wanted, TOLERANCE)
+
+    def test_a_wrong_count_names_the_reference(self, rig):
+        with pytest.raises(InputError, match="there is no image 3"):
+            steered(rig, [1, 2, 1])
+
+
+@on("klein_kv", "qwen", "omnigen", "omnigen2", "bagel")
+def test_steering_and_a_weighting_add_no_read_of_the_device(rig):
+    def reads(weighting, *steering):
+        with dar.apply(rig.model, weighting=weighting, effect="bias" if weighting else "scale") as handle:
+            with handle.steer(*steering):
+                rig.run()  # The first pass reads whether the weighting's values were usable.
+            with handle.steer(*steering), host_reads() as found:
+                rig.run()
+        return found
+
+    assert reads(lambda scores, _: 1 + scores, [1, 2], [rig.mask(0, LEFT_HIDDEN), None]) == reads(None)
+
+
+@pytest.mark.parametrize("name", ["flux2", "omnigen", "omnigen2"])
+def test_compiled_blocks_are_steered_and_new_values_do_not_recompile(name):
+    with open_rig(name) as rig:
+        cases = [((1, 2), None), ((0, 0.5), None), ((1, 1), LEFT_HIDDEN), ((2, 3), TOP_RIGHT_HIDDEN)]
+        wanted = [rig.expected(strength, (None, quadrants)) for strength, quadrants in cases]
+        counter, graphs = GraphCounter(), []
+        for block in getattr(rig.model, "layers", None) or rig.model.transformer_blocks:
+            block.compile(backend=counter, fullgraph=True)
+        with dar.apply(rig.model, gamma=0) as handle:
+            for (strength, quadrants), expected in zip(cases, wanted, strict=True):
+                with handle.steer(strength, [None, quadrants and rig.mask(1, quadrants)]):
+                    assert_within(rig.run(), expected, TOLERANCE)
+                graphs.append(counter.graphs)
+    assert 0 < graphs[0] == graphs[-1]
+
+
+@on("registered")
+class TestTheBlock:
+    def test_outside_is_what_is_left_of_the_black_part(self, rig):
+        wanted = rig.expected((2, 1), ([[0.25, 1], [0.25, 1]], None))
+        assert_within(steered(rig, [2, 1], [rig.mask(0, LEFT_HIDDEN), None], outside=0.25), wanted, TOLERANCE)
+
+    def test_it_holds_for_its_thread_and_an_inner_one_replaces_it(self, rig):
+        plain, twice, hidden = rig.run(), rig.expected((1, 2)), rig.expected((0, 1))
+        with dar.apply(rig.model, gamma=0) as handle:
+            with handle.steer([1, 2]), ThreadPoolExecutor(1) as pool:
+                with handle.steer([0, 1]):
+                    assert_within(rig.run(), hidden, TOLERANCE)
+                assert torch.equal(pool.submit(rig.run).result(), plain)
+                assert_within(rig.run(), twice, TOLERANCE)
+            assert torch.equal(rig.run(), plain)
+
+    def test_a_block_that_steered_nothing_says_so(self, rig):
+        handle = dar.apply(rig.model)
+        with pytest.warns(UserWarning, match="Nothing was steered"), handle.steer([1, 2]):
+            pass
+        handle.remove()
+        with pytest.raises(NotAppliedError, match="removed or replaced"):
+            handle.steer([1, 2])
+
+    def test_a_mask_of_another_shape_names_the_reference(self, rig):
+        with pytest.raises(InputError, match="mask of image 2 is 96x64, which is another aspect ratio"):
+            steered(rig, masks=[None, rig.mask(0, LEFT_HIDDEN)])
+
+    def test_a_trace_shows_the_steered_mass(self, rig):
+        with dar.apply(rig.model, gamma=0) as handle, handle.trace() as trace, handle.steer([0, 1]):
+            rig.run()
+        np.testing.assert_allclose(trace.records["mass_after"], [0, 1, 0, 1], atol=1e-6)
+        assert (trace.records["mass_before"] > 0.1).all()
+
+    @pytest.mark.parametrize("effect", ["scale", "bias"])
+    @pytest.mark.parametrize("value", [-1, math.nan, math.inf])
+    def test_a_weighting_with_unusable_values_changes_nothing_and_warns_once(self, rig, value, effect):
+        plain = rig.run()
+        dar.apply(rig.model, weighting=lambda scores, _: torch.full_like(scores, value), effect=effect)
+        with pytest.warns(UserWarning, match="negative or non-finite weight in 4 of its first 4 calls"):
+            assert_within(rig.run(), plain, 1e-6)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            rig.run()
+
+
+def test_it_acts_only_in_the_layers_and_at_the_times_of_the_config():
+    model, call = tiny.transformer("qwen"), tiny.call("qwen", *GRIDS, time=0.25)
+    outputs = [call(model)]
+    for options in ({"interval": (0.5, 1)}, {"layers": [0]}, {"interval": (0, 0.5)}, {}):
+        warned = pytest.warns(UserWarning, match="no step fell") if len(outputs) == 1 else nullcontext()
+        with warned, dar.apply(model, gamma=0, **options) as handle, handle.steer([1, 4]):
+            outputs.append(call(model))
+    plain, too_early, one_layer, in_time, everywhere = outputs
+    assert torch.equal(too_early, plain) and torch.equal(in_time, everywhere)
+    assert min(distance(one_layer, plain), distance(one_layer, everywhere)) > 1e-4
+
+
+def test_strengths_for_a_picture_without_references_are_an_error():
+    pipe = dar.load("miniature", "cpu")
+    with dar.apply(pipe) as handle, pytest.raises(InputError, match="there is no image 1"), handle.steer([2]):
+        pipe("a red circle", num_inference_steps=1)
