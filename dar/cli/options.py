@@ -15,6 +15,9 @@ Root = Annotated[
     Path | None,
     typer.Option(help="The folder that holds configs/ and data/. Default: PROJECT_ROOT, else the working directory."),
 ]
+Cases = Annotated[
+    Path | None, typer.Option(help="Your own cases, in CSV or JSON Lines. Outputs go beside the file, or under --root.")
+]
 AllowOutsideRefs = Annotated[
     bool, typer.Option("--allow-outside-refs", help="Accept reference paths that leave the data root.")
 ]

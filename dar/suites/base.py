@@ -101,6 +101,7 @@ class Suite(ABC):
     title: str
     tasks: Sequence[str]  # In the order of results.
     task_titles: Mapping[str, str]  # In the order of a table's columns.
+    user_written = False  # Whether the tasks and questions are the user's own, and so may change.
     dimension_names: Mapping[str, str] = {}
 
     def __init__(self, project: Project, allow_outside_refs: bool = False) -> None:

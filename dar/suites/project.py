@@ -52,10 +52,10 @@ class Project:
     generations_root_as_written: str  # Prompt templates quote it.
 
     @classmethod
-    def open(cls, root: Path | None = None) -> "Project":
+    def open(cls, root: Path | None = None, *, may_be_new: bool = False) -> "Project":
         """The official environment variables win over `global.yaml`."""
         root = _join(Path.cwd(), root or os.environ.get("PROJECT_ROOT") or ".")
-        if not root.is_dir():
+        if not root.is_dir() and (root.exists() or not may_be_new):
             raise InputError(f"{root}: no such folder. Give --root the folder that holds configs/ and data/.")
         file = _find_config(root, "global.yaml", "GLOBAL_CONFIG")
         paths = read_yaml(file, _GlobalConfig).project.paths if os.path.lexists(file) else _Paths()
@@ -76,7 +76,7 @@ class Project:
         return _find_config(self.root, "judge_models.yaml", "JUDGE_CONFIG")
 
     def generation_folder(self, name: str) -> Path:
-        return self.generations_root / _checked(name)
+        return self.generations_root / checked_name(name)
 
     def generation_path(self, name: str, case: Keyed) -> Path:
         """Where to write the picture of `case`."""
@@ -91,7 +91,7 @@ class Project:
 
     def results_folder(self, name: str) -> Path:
         """Holds one folder of results for each evaluation of `name`."""
-        return self.results_root / _checked(name)
+        return self.results_root / checked_name(name)
 
 
 def _find_config(root: Path, file_name: str, variable: str) -> Path:
@@ -129,11 +129,11 @@ def _join(root: Path, path: Path | str) -> Path:
     return Path(os.path.normpath(root / (path.expanduser() if path.parts[:1] == ("~",) else path)))
 
 
-def _checked(name: str) -> str:
+def checked_name(name: str, what: str = "run", example: str = "omnigen2-dar") -> str:
     unsafe = not name.strip() or name.startswith(".") or not name.isprintable() or any(sign in name for sign in "/\\")
     if unsafe or len(name.encode()) > _MAX_NAME_BYTES:
         raise InputError(
-            f"{name!r} cannot name a run. Give one folder name of at most {_MAX_NAME_BYTES} bytes, "
-            "with no slash and no leading dot, such as omnigen2-dar."
+            f"{name!r} cannot name a {what}. Give a file name of at most {_MAX_NAME_BYTES} bytes, "
+            f"in printable UTF-8, with no slash and no leading dot, such as {example}."
         )
     return name

@@ -1,0 +1,148 @@
+"""Tables of cases as spreadsheets and scripts save them."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from dar.errors import InputError
+from dar.suites import open_suite
+
+CLEAN = (
+    "id,prompt,ref1,ref2,question1,question2,strength2,mask1,width,note\n"
+    '007,"A café, ""cosy""",refs/a.png,refs/b.png,Is it a café?,Cosy?,0.5,refs/m.png,1024,x\n'
+    "1.10,A cat,refs/a.png,,,,,,,\n"
+)
+SAVED = {
+    "semicolons": CLEAN.replace(",", ";").replace("café;", "café,").replace("0.5", "0,5").replace("1024", "1.024"),
+    "tabs": CLEAN.replace(",", "\t").replace("café\t", "café,"),
+    "quoted numbers": CLEAN.replace("0.5", '"0,50"').replace("1024", "1024.0"),
+    "title": f'\ufeffPrompt,,\n"Mine" (2026); draft\n\n{CLEAN}',
+    "empty rows": CLEAN.replace("\n", "\r\n,,,\r\n\r\n"),
+    "empty columns": CLEAN.replace("\n", ",,\n"),
+    "closing delimiters": CLEAN.replace("x\n", "x,\n").replace(",,\n", ",,,\n"),
+    "windows paths": CLEAN.replace("refs/", ".\\refs\\"),
+    "headings": CLEAN.replace("ref1,ref2,question1", " Ref 1 ,REF_2,Question 01"),
+    "joined": CLEAN.replace("1.10", CLEAN.partition("\n")[0] + "\n1.10"),
+    "json lines": json.dumps(
+        {
+            "ID": "007",
+            "prompt": 'A café, "cosy"',
+            "references": ["refs/a.png", "refs\\b.png"],
+            "width": 1024,
+            "questions": ["Is it a café?", "Cosy?"],
+            "strength": [1, 0.5],
+            "masks": ["refs/m.png", None],
+            "note": "x",
+        }
+    )
+    + '\n\n{"id": 1.10, "prompt": "A cat", "references": "refs/a.png", "masks": null, "note": ""}',
+}
+
+
+@pytest.fixture
+def table(tmp_path):
+    def write(text, encoding="utf-8", **options):
+        (tmp_path / "cases.csv").write_bytes(text.encode(encoding))
+        return open_suite(cases=tmp_path / "cases.csv", **options)
+
+    return write
+
+
+def cases_of(suite):
+    cases, problems = suite.read_cases()
+    assert problems + suite.warnings(cases) == []
+    return [replace(case, source="") for case in cases]
+
+
+def test_a_row_is_a_case(table, tmp_path, monkeypatch):
+    monkeypatch.setenv("PROJECT_ROOT", str(tmp_path.parent))
+    suite = table(CLEAN)
+    first, second = cases_of(suite)
+    assert (first.key, first.prompt, first.extra) == (("cases", "007"), 'A café, "cosy"', {"note": "x"})
+    assert first.references == (tmp_path / "refs/a.png", tmp_path / "refs/b.png")
+    assert (first.strength, first.masks, first.width) == ((1, 0.5), (tmp_path / "refs/m.png", None), 1024)
+    assert [(each.id, each.text) for each in first.questions] == [("Q1", "Is it a café?"), ("Q2", "Cosy?")]
+    assert (second.id, second.strength, second.masks, second.height, len(second.questions)) == ("1.10", *[None] * 3, 2)
+    assert suite.project.generation_path("on", second) == tmp_path / "outputs/generations/on/cases/1.10.png"
+    assert table(CLEAN, root=tmp_path / "new").project.results_root == tmp_path / "new/outputs/eval_res"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_as_people_save_it_equals_the_clean_one(table, form, encoding):
+    assert cases_of(table(SAVED[form], encoding)) == cases_of(table(CLEAN))
+
+
+def test_default_ids_count_cases_and_gaps_close_up(table, tmp_path):
+    suite = table("Title\n\ntask,prompt,ref1,ref2,strength1,strength2\nb,One,,x.png,1,2\n\na,Two\nb,Three\n")
+    cases = cases_of(suite)
+    assert [case.key for case in cases] == [("b", "1"), ("b", "3"), ("a", "2")]
+    assert (cases[0].references, cases[0].strength) == ((tmp_path / "x.png",), (2,))
+    assert [case.id for case in suite.read_cases(["a"])[0]] == ["2"]
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "cause"),
+    [
+        ("strength1", "0,5", "more cells than the header"),
+        ("question1,question2", "Big, red?,", "more cells than the header"),
+        ("strength1", '"1,500"', "may be a decimal one or not"),
+        ("strength1", "-1", "a number from 0 up"),
+        ("strength1", "nan", "a number from 0 up"),
+        ("strength2", "2", "image 2 has a strength or a mask, but no reference"),
+        ("height", "1.000", "thousands or decimals"),
+        ("height", "51.2", "whole number of pixels"),
+        ("height", "90000000", "80 megapixels"),
+        ("ref2", "../b.png", "--allow-outside-refs"),
+        ("mask1", "/m.png", "--allow-outside-refs"),
+        ("id", "../x", "cannot name a case"),
+        ("id", "1", "that of row 2 too"),
+        ("task", "a/b", "cannot name a task"),
+        ("task", "Cases", "spelled 'cases' above"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_cause(table, column, cell, cause):
+    cases, (problem,) = table(f"prompt,ref1,{column}\nFine,a.png,\n\nBad,a.png,{cell}\n").read_cases()
+    assert (len(cases), "cases.csv, row 4: " in problem) == (1, True)
+    assert cause in problem
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"prompt": "a",}', "not valid JSON"),
+        ("[1]", "not an object"),
+        ('{"prompt": " "}', "`prompt` is empty"),
+        ('{"prompt": ["a"]}', "Give text or a number"),
+        ('{"prompt": "\\ud83d"}', "half of a character"),
+        ('{"prompt": "a", "Prompt": "b"}', "given twice"),
+        ('{"prompt": "a", "references": ["a", "b"], "strength": 2}', "has 1 for 2 references"),
+    ],
+)
+def test_a_bad_line_is_named_with_its_cause(table, line, cause):
+    (problem,) = table(f'{{"prompt": "Fine"}}\n{line}').read_cases()[1]
+    assert "line 2: " in problem and cause in problem
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("id,promt\n1,a\n", "no row has a `prompt` column"),
+        ("id,prompt\n", "no cases"),
+        ('[\n {"prompt": "a"}\n]', "Save it as JSON Lines"),
+        ("prompt,ref1,Ref 01\na,b,c\n", "row 1: `Ref 01` is given twice"),
+        ('id,prompt\n1,a\n2,"b\n3,c\n', "row 3: not valid CSV"),
+        pytest.param("prompt\n" + "x\n" * 10_000_000, "limit of 20 MB", id="large"),
+    ],
+)
+def test_a_table_that_cannot_be_read_is_refused(table, text, cause):
+    with pytest.raises(InputError, match=cause):
+        table(text)
+
+
+def test_columns_that_look_misspelled_get_one_warning(table):
+    suite = table("prompt,qestion2,reference1,hieght,seed,category,notes\nA,b,c,d,e,f,g\nB,b,c,d,e,f,g\n")
+    (warning,) = suite.warnings(suite.read_cases()[0])
+    assert all(meant in warning for meant in ("`question2`", "`ref1`", "`height`", "--seed"))
+    assert "category" not in warning and "notes" not in warning
