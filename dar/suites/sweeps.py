@@ -1,0 +1,47 @@
+"""A sweep's manifest, `<generations root>/<name>.sweep.json`: its runs, and what varies between them."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from dar.documents import read_stored
+from dar.files import write_atomically
+from dar.suites.project import Project
+
+VERSION = 1
+
+
+class SweepRun(pydantic.BaseModel):
+    name: str
+    seed: int
+    values: dict[str, Any]  # Of the varied options. A baseline has only the model's settings.
+    baseline: str | None = None  # The run without DAR to hold this one against; None for such a run.
+
+
+class Sweep(pydantic.BaseModel):
+    version: int = VERSION
+    name: str
+    vary: list[str]
+    runs: list[SweepRun]
+
+    @classmethod
+    def find(cls, project: Project, name: str) -> "Sweep | None":
+        is_name = Path(name).name == name  # Commands also take the path of a results folder.
+        return read_stored(path, cls, VERSION) if is_name and (path := _path(project, name)).exists() else None
+
+    def write(self, project: Project) -> None:
+        write_atomically(_path(project, self.name), self.model_dump_json(indent=1))
+
+
+def run_names(project: Project, names: Iterable[str]) -> list[str]:
+    """`names`, with a sweep's runs in place of its name."""
+    runs: list[str] = []
+    for name in names:
+        runs += [run.name for run in sweep.runs] if (sweep := Sweep.find(project, name)) else [name]
+    return list(dict.fromkeys(runs))
+
+
+def _path(project: Project, name: str) -> Path:
+    return project.generation_folder(name).with_name(f"{name}.sweep.json")
