@@ -30,7 +30,15 @@ class Document(pydantic.BaseModel):
     def _tidy_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {tidy_key(key): value for key, value in data.items() if value is not None}
+        tidy: dict[str, Any] = {}
+        for key, value in data.items():
+            if (
+                value is not None
+                and tidy.setdefault(tidy_key(key), value) != value
+                and tidy_key(key) in cls.model_fields
+            ):
+                raise ValueError(f"`{tidy_key(key)}` is given twice, in two spellings")
+        return tidy
 
     @pydantic.field_validator("*", mode="before")
     @classmethod

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dar.cli.options import Root
+from dar.cli.options import Cases, Root
 from dar.cli.printing import print_table, warn
 from dar.errors import InputError, printable
 
@@ -21,6 +21,7 @@ def compare(
     first: Annotated[str, typer.Argument(help="The baseline: a name that was evaluated, or a results folder's path.")],
     second: Annotated[str, typer.Argument(help="The run to hold against it. Differences are SECOND minus FIRST.")],
     root: Root = None,
+    cases: Cases = None,
     table_format: Annotated[TableFormat, typer.Option("--format", help="How to print it.")] = TableFormat.table,
 ) -> None:
     """Print the paper's table for two runs, with their paired difference and its 95 % bootstrap interval."""
@@ -30,7 +31,7 @@ def compare(
     from dar.suites import open_suite
     from dar.text import for_markdown
 
-    suite = open_suite(root)
+    suite = open_suite(root, cases)
     runs = [load_results(suite, name) for name in (first, second)]
     for run in runs:
         if not run.results:

@@ -1,15 +1,14 @@
 """`dar evaluate`."""
 
-import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dar.cli.options import AllowOutsideRefs, Root
+from dar.cli.options import AllowOutsideRefs, Cases, Root
 from dar.cli.printing import print_table, progress_bar, warn
 from dar.errors import InputError, printable
 from dar.text import by_similar_cause, counted
@@ -22,11 +21,16 @@ _CAUSES_SHOWN = 20
 
 
 def evaluate(
-    name: Annotated[str | None, typer.Argument(help="A folder under the generations root.")] = None,
+    name: Annotated[str | None, typer.Argument(help="A run (a folder under the generations root), or a sweep.")] = None,
     every: Annotated[bool, typer.Option("--all", help="Evaluate every folder under the generations root.")] = False,
     root: Root = None,
+    cases: Cases = None,
     task: Annotated[list[str] | None, typer.Option(help="A task to judge; repeat for several. Default: all.")] = None,
     judge: Annotated[str | None, typer.Option(help="A judge in judge_models.yaml. Default: its routing.")] = None,
+    judge_url: Annotated[
+        str | None, typer.Option(help="The judge's base URL. With --judge-model, no config file is needed.")
+    ] = None,
+    judge_model: Annotated[str | None, typer.Option(help="The model that the judge's server has.")] = None,
     concurrency: Annotated[
         int | None, typer.Option(min=1, help="Requests at once. Default: the config's, else 16.")
     ] = None,
@@ -43,31 +47,30 @@ def evaluate(
         bool, typer.Option("--dry-run", help="Send the judge one request of the largest size, and write nothing.")
     ] = False,
 ) -> None:
-    """Judge and score generated pictures on MICON-Bench. A rerun asks only for what is missing or has changed."""
+    """Judge and score generated pictures. A rerun asks only for what is missing or has changed."""
     from dar.evaluation.judging import Evaluation
     from dar.evaluation.storage import rescore
     from dar.judge.config import DEFAULT_CONCURRENCY, JudgeConfig
     from dar.suites import open_suite
+    from dar.suites.sweeps import run_names
 
     if (every and name is not None) or not (every or dry_run or name is not None):
-        raise InputError("Give either the name of a folder of generations or --all.")
-    if timeout is not None and not 0 < timeout < math.inf:
-        raise InputError("--timeout must be a number of seconds above 0.")
-    suite = open_suite(root, None, allow_outside_refs)
+        raise InputError("Give either the name of a run or sweep, or --all.")
+    suite = open_suite(root, cases, allow_outside_refs or from_run is not None)  # Scoring again opens no reference.
     if from_run is not None:
-        if name is None or judge or fresh or dry_run:
+        if name is None or judge or judge_url or judge_model or fresh or dry_run:
             raise InputError(
-                "--from-run scores one name's saved judgments. Leave out --all, --judge, --fresh, --dry-run."
+                "--from-run scores one name's saved judgments. Leave out --all, the judge, --fresh, --dry-run."
             )
-        failures = _show(rescore(suite, name, from_run, task), sent=0, reused=0)
-        _warn_of_failures(failures)
+        _show(run := rescore(suite, name, from_run, task), sent=0, reused=0)
+        _warn_of_failures(failures := _failures(run))
         raise typer.Exit(1 if failures else 0)
 
-    names = [] if dry_run else suite.project.generation_names() if name is None else [name]
+    names = [] if dry_run else suite.project.generation_names() if name is None else run_names(suite.project, [name])
     if not names and not dry_run:
         raise InputError(f"No folders of generations in {suite.project.generations_root}.")
-    config = JudgeConfig(suite.project.judge_config(), suite.tasks)
-    evaluation = Evaluation(suite, names, partial(config.judge_for, name=judge, timeout=timeout), task, skip_invalid)
+    config = JudgeConfig(suite.project.judge_config(), judge, judge_url, judge_model, timeout, concurrency)
+    evaluation = Evaluation(suite, names, config, task, skip_invalid)
     for problem in evaluation.skipped:
         warn(problem, "Skipped")
     for warning in evaluation.warnings:
@@ -75,7 +78,11 @@ def evaluate(
     if concurrency is None and config.concurrency == 1:
         advice = f"--concurrency {DEFAULT_CONCURRENCY} is many times faster"
         warn(f"{config.file} says `concurrency: 1`, one request at a time. {advice}.", "Hint")
-    done = _probe(evaluation, name) if dry_run else _run(evaluation, concurrency or config.concurrency, fresh, every)
+    if dry_run:
+        done = _probe(evaluation, name)
+    else:
+        many = names != [name]
+        done = _run(evaluation, fresh, many, _show_line if many and not every else _show)
     for client in evaluation.clients.values():
         for warning in client.warnings:
             warn(warning)
@@ -95,41 +102,34 @@ def _probe(evaluation: "Evaluation", name: str | None) -> bool:
     return all(client.readable for client in evaluation.clients.values())
 
 
-def _run(evaluation: "Evaluation", concurrency: int, fresh: bool, every: bool) -> bool:
+def _run(evaluation: "Evaluation", fresh: bool, many: bool, show: Callable[["RunResults", int, int], None]) -> bool:
     """Says whether every run was judged and no case failed."""
     clients, unfinished = evaluation.clients.values(), list(evaluation.names)
-    errors, failures = {}, {}
-    if fresh:
-        evaluation.start_afresh()
-    for name in evaluation.names:
-        try:
-            with progress_bar(name) as progress:
-                run = evaluation.run(name, concurrency, progress)
-        except KeyboardInterrupt:
-            warn("The replies so far are saved. Run it again, without --fresh, to go on.", "Interrupted")
-            raise typer.Exit(130) from None
-        except InputError as error:
-            if not every:
-                raise
-            errors[name] = str(error)
-            continue
-        failed = _show(run, sum(each.sent for each in clients), sum(each.reused for each in clients))
-        failures |= {f"{name}/{case}" if every else case: why for case, why in failed.items()}
-        if not failed:
-            unfinished.remove(name)
-        if evaluation.stops:
-            break
-    for line in by_similar_cause(errors, "run"):
+    failures: dict[str, str] = {}
+    try:
+        for run in evaluation.run_all(fresh, progress_bar):
+            show(run, sum(each.sent for each in clients), sum(each.reused for each in clients))
+            failed = _failures(run)
+            failures |= {f"{run.name}/{case}" if many else case: why for case, why in failed.items()}
+            if not failed:
+                unfinished.remove(run.name)
+    except KeyboardInterrupt:
+        warn("The replies so far are saved. Run it again, without --fresh, to go on.", "Interrupted")
+        raise typer.Exit(130) from None
+    if evaluation.errors and not many:
+        raise InputError(*evaluation.errors.values())
+    for line in by_similar_cause(evaluation.errors, "run"):
         warn(line, "Error")
     _warn_of_failures(failures)
-    advice = f"Saved replies are kept: run it again{', without --fresh,' * fresh} to go on."
-    if fresh and evaluation.undo_idle_fresh():
-        advice = "No new verdict came, so the earlier replies still count: run it again with --fresh."
     for reason in evaluation.stops:
-        warn(f"{reason} {advice}", "Stopped early")
-    if every and unfinished:
+        warn(reason, "Stopped early")
+    if many and unfinished:
         warn(", ".join(unfinished), "Not fully scored")
     return not unfinished
+
+
+def _failures(run: "RunResults") -> dict[str, str]:
+    return {f"{result.task}/{result.id}": result.error for result in run.results if result.error}
 
 
 def _warn_of_failures(failures: dict[str, str]) -> None:
@@ -140,24 +140,35 @@ def _warn_of_failures(failures: dict[str, str]) -> None:
         warn(f"{len(lines) - _CAUSES_SHOWN} more causes. The text report lists every failed case.", "Failed")
 
 
-def _show(run: "RunResults", sent: int, reused: int) -> dict[str, str]:
-    """Prints the scores, and returns why each failed case did."""
+def _show(run: "RunResults", sent: int, reused: int) -> None:
     from dar.evaluation.results import Totals, by_task
-
-    def number(score: float | None) -> str:
-        return "-" if score is None else f"{score:.2f}"
 
     total = Totals.of(run.results)
     rows = [[run.name, "Score", "Scored", *["Failed", "Failed as 0"] * bool(total.failed)]]
     for title, results in [*by_task(run.results).items(), ("Average by case", run.results)]:
         totals = Totals.of(results)
-        failures = [str(totals.failed), number(totals.mean_with_failed_as_zero)] * bool(total.failed)
-        rows.append([title, number(totals.mean), f"{totals.scored}/{totals.expected}", *failures])
+        failures = [str(totals.failed), _number(totals.mean_with_failed_as_zero)] * bool(total.failed)
+        rows.append([title, _number(totals.mean), f"{totals.scored}/{totals.expected}", *failures])
     print_table(rows)
-    print(f"{total.coverage()}. {counted(sent, 'request')} sent, {reused} answered from saved replies.")
+    print(f"{total.coverage()}. {_requests(sent, reused)}")
     scores = [each.official_overall for each in run.results if each.official_overall is not None]
     if total.failed and scores:
         figure = f"{sum(scores) / len(scores):.2f} over {counted(len(scores), 'case')}"
         print(f"By the official evaluator's own reading, which gives some failed cases a score: {figure}.")
     print(printable(f"Results: {run.folders[0]}"))
-    return {f"{result.task}/{result.id}": result.error for result in run.results if result.error}
+
+
+def _show_line(run: "RunResults", sent: int, reused: int) -> None:
+    """For a sweep's runs, whose table is `dar compare`'s."""
+    from dar.evaluation.results import Totals
+
+    total = Totals.of(run.results)
+    print(printable(f"{run.name}: {_number(total.mean)}, {total.coverage()}. {_requests(sent, reused)}"), flush=True)
+
+
+def _number(score: float | None) -> str:
+    return "-" if score is None else f"{score:.2f}"
+
+
+def _requests(sent: int, reused: int) -> str:
+    return f"{counted(sent, 'request')} sent, {reused} answered from saved replies."

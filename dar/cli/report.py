@@ -5,16 +5,17 @@ from typing import Annotated
 
 import typer
 
-from dar.cli.options import AllowOutsideRefs, Root
+from dar.cli.options import AllowOutsideRefs, Cases, Root
 from dar.cli.printing import progress_bar
 from dar.errors import printable
 
 
 def report(
     names: Annotated[
-        list[str], typer.Argument(help="Runs, by name or by a results folder's path. The first is the baseline.")
+        list[str], typer.Argument(help="Runs, sweeps, or paths of results folders. The first is the baseline.")
     ],
     root: Root = None,
+    cases: Cases = None,
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
     allow_outside_refs: AllowOutsideRefs = False,
 ) -> None:
@@ -23,5 +24,5 @@ def report(
     from dar.suites import open_suite
 
     with progress_bar("report") as progress:
-        write_report(open_suite(root, None, allow_outside_refs), names, out, progress=progress)
+        write_report(open_suite(root, cases, allow_outside_refs), names, out, progress=progress)
     print(f"Wrote {printable(str(out))} ({out.stat().st_size / 1e6:.1f} MB).")

@@ -9,13 +9,13 @@ from dar.errors import InputError
 from dar.evaluation.confounds import confounds
 from dar.evaluation.results import CaseResult, Totals, by_task, judges_of, prompts_of
 from dar.evaluation.storage import RunResults
-from dar.suites.base import Suite, mean
+from dar.suites.base import CaseKey, Suite, mean
 from dar.suites.project import Project
 from dar.text import counted
 
 _RESAMPLES = 10_000
 _DRAWS_AT_ONCE = 1_000_000
-_FEW_CASES = 20
+FEW_CASES = 20
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Column:
     @property
     def few_cases(self) -> bool:
         """A bootstrap interval from so few is too narrow."""
-        return self.cases < _FEW_CASES
+        return self.cases < FEW_CASES
 
 
 @dataclass(frozen=True)
@@ -70,27 +70,29 @@ class Comparison:
 
 
 def compare_runs(suite: Suite, runs: Sequence[RunResults]) -> Comparison:
-    project = suite.project
-    scored = [run.scored() for run in runs]
-    shared = [key for key in scored[0] if all(key in results for results in scored)]
-    if not shared:
-        coverage = "; ".join(f"{run.label}: {Totals.of(run.results).coverage()}" for run in runs)
-        raise InputError(f"No case has a score in every run ({coverage}). Evaluate the same tasks for each.")
+    scored, shared = [run.scored() for run in runs], shared_cases(runs)
 
     def column(key: str, title: str, cases: list[CaseResult]) -> Column:
         scores = [[results[case.key].overall or 0.0 for case in cases] for results in scored] if cases else []
         differences = [paired_difference(scores[0], other) for other in scores[1:]]
         return Column(key, title, len(cases), [mean(run) for run in scores], differences)
 
-    paired = [[results[key] for key in shared] for results in scored]
-    tasks = by_task(paired[0])
+    cases = [scored[0][key] for key in shared]
+    tasks = by_task(cases)
     columns = [column(task, title, tasks.get(task, [])) for task, title in suite.task_titles.items()]
-    warnings = [warning for run in runs for warning in _left_out(run, len(shared)) + _outdated(project, run)]
-    for run, results in zip(runs[1:], paired[1:], strict=True):
-        warnings += _unlike(runs[0].label, paired[0], run.label, results)
-    found = confounds(project, runs, paired[0])
-    columns.append(column("average", "Average", paired[0]))
-    return Comparison([run.label for run in runs], columns, [*found.values(), *warnings], found)
+    found = confounds(suite.project, runs, cases)
+    warnings = [*found.values(), *(warning for run in runs for warning in _left_out(run, len(shared)))]
+    warnings += stale_warnings(suite, runs)
+    warnings += [warning for run in runs[1:] for warning in unlike(runs[0], run, shared).values()]
+    return Comparison([run.label for run in runs], [*columns, column("average", "Average", cases)], warnings, found)
+
+
+def shared_cases(runs: Sequence[RunResults]) -> list[CaseKey]:
+    scored = [run.scored() for run in runs]
+    if not (shared := [key for key in scored[0] if all(key in results for results in scored)]):
+        coverage = "; ".join(f"{run.label}: {Totals.of(run.results).coverage()}" for run in runs)
+        raise InputError(f"No case has a score in every run ({coverage}). Evaluate the same tasks for each.")
+    return shared
 
 
 def paired_difference(first: Sequence[float], second: Sequence[float]) -> Difference:
@@ -123,31 +125,45 @@ def _left_out(run: RunResults, shared: int) -> list[str]:
     return [f"{run.label} by itself has a mean of {totals.mean:.2f}: {totals.coverage()}. The table covers {shared}."]
 
 
-def _outdated(project: Project, run: RunResults) -> list[str]:
-    changed = sum(picture_changed(project, run.name, result) for result in run.results)
-    return [f"{counted(changed, 'picture')} of {run.label} changed after judging. Evaluate it again."] * bool(changed)
+def stale_warnings(suite: Suite, runs: Sequence[RunResults]) -> list[str]:
+    """For verdicts on pictures or questions that have changed since."""
+    warnings = []
+    for run in runs:
+        if changed := sum(picture_changed(suite.project, run.name, result) for result in run.results):
+            warnings.append(f"{counted(changed, 'picture')} of {run.label} changed after judging. Evaluate it again.")
+    if any(result.questions for run in runs for result in run.results):
+        cases = {case.key: case for case in suite.read_cases()[0]}
+        if stale := {each.key for run in runs for each in run.results if each.asked_otherwise(cases.get(each.key))}:
+            warnings.append(
+                f"{counted(len(stale), 'case')} got other questions or left the table after judging. The scores are "
+                "the old ones: evaluate again."
+            )
+    return warnings
 
 
-def _unlike(label: str, results: list[CaseResult], other_label: str, others: list[CaseResult]) -> list[str]:
+def unlike(run: RunResults, other_run: RunResults, shared: Sequence[CaseKey]) -> dict[str, str]:
+    """Warnings, by kind, where two runs were not judged alike."""
+    label, other_label = run.label, other_run.label
+    results, others = ([scored[key] for key in shared] for scored in (run.scored(), other_run.scored()))
     requests = [
         (request, other.requests[kind])
         for result, other in zip(results, others, strict=True)
         for kind, request in result.requests.items()
         if kind in other.requests
     ]
-    warnings = [
-        f"{name} was judged by the official evaluator, which records neither judge nor prompt. "
+    warnings = {
+        f"official {number}": f"{name} was judged by the official evaluator, which records neither judge nor prompt. "
         "Make sure that both runs had the same."
-        for name, side in ((label, results), (other_label, others))
+        for number, (name, side) in enumerate([(label, results), (other_label, others)])
         if not all(result.requests for result in side)
-    ]
+    }
     if any(one.judge != other.judge for one, other in requests):
-        warnings.append(
+        warnings["judges"] = (
             f"The judges differ, so the scores are not comparable. {label}: {', '.join(judges_of(results))}. "
             f"{other_label}: {', '.join(judges_of(others))}."
         )
     if count := sum(one.prompt_sha256 != other.prompt_sha256 for one, other in requests):
-        warnings.append(
+        warnings["prompts"] = (
             f"The prompts differ in {counted(count, 'request')}, so the scores are not comparable. "
             f"{label}: {', '.join(prompts_of(results))}. {other_label}: {', '.join(prompts_of(others))}."
         )

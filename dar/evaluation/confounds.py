@@ -4,23 +4,23 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dar.errors import InputError
+from dar.evaluation.setups import Record, record_of
 from dar.evaluation.storage import RunResults
-from dar.records import read_record
 from dar.suites.project import Keyed, Project
 from dar.text import counted, excerpt
 
-Record = dict[str, Any]
+# What a record from before these settings existed was made with. Those that are switches were off.
+_ADDED_SETTINGS = {"scheduler": "euler", "reference_refresh": 1}
 
 
 def confounds(project: Project, runs: Sequence[RunResults], cases: Sequence[Keyed]) -> dict[str, str]:
     """A warning, by its label, for each later run whose pictures of `cases` were not made as the first run's were."""
     first, *others = runs
-    baseline = [_record(project, first, case) for case in cases] if others else []
+    baseline = [record_of(project.find_generation(first.name, case)) for case in cases] if others else []
     warnings = {}
     for run in others:
-        pairs = [(one, _record(project, run, case)) for one, case in zip(baseline, cases, strict=True)]
-        recorded = [(one, other) for one, other in pairs if one and other]
+        records = (record_of(project.find_generation(run.name, case)) for case in cases)
+        recorded = [(one, other) for one, other in zip(baseline, records, strict=True) if one and other]
         counts = Counter(difference for pair in recorded for difference in _differences(*pair))
         if counts:
             listed = "; ".join(
@@ -29,14 +29,6 @@ def confounds(project: Project, runs: Sequence[RunResults], cases: Sequence[Keye
             )
             warnings[run.label] = f"{first.label} and {run.label} differ in more than DAR's options: {listed}."
     return warnings
-
-
-def _record(project: Project, run: RunResults, case: Keyed) -> Record | None:
-    try:
-        path = project.find_generation(run.name, case)
-        return read_record(path) if path else None
-    except InputError:  # The scores can be compared even where a record is too new to read.
-        return None
 
 
 def _differences(one: Record, other: Record) -> Iterator[str]:
@@ -54,11 +46,11 @@ def _differences(one: Record, other: Record) -> Iterator[str]:
         yield "the seed"
     settings, other_settings = one.get("settings") or {}, other.get("settings") or {}
     for name in settings | other_settings:
-        values = settings.get(name), other_settings.get(name)
-        # A record lacks the settings that were added after it was made. They count only where they are switched on.
-        if values[0] != values[1] and ((name in settings and name in other_settings) or any(v is True for v in values)):
+        values = settings.get(name, _ADDED_SETTINGS.get(name)), other_settings.get(name, _ADDED_SETTINGS.get(name))
+        known = name in _ADDED_SETTINGS or (name in settings and name in other_settings)
+        if values[0] != values[1] and (known or any(value is True for value in values)):
             yield _pair(name, *values)
-    yield from (f"the {name}" for name in ("prompt", "references") if one.get(name) != other.get(name))
+    yield from (f"the {name}" for name in ("prompt", "references", "steering") if one.get(name) != other.get(name))
 
 
 def _pair(name: str, value: Any, other: Any) -> str:

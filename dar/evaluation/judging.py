@@ -3,8 +3,10 @@
 import asyncio
 import tempfile
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import AsyncExitStack
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +14,23 @@ from PIL import Image
 
 from dar.errors import InputError, bullets, by_cause
 from dar.evaluation.results import CaseResult, JudgedPicture, Provenance
+from dar.evaluation.setups import Setup, record_of, setup_of
 from dar.evaluation.storage import RunResults, exclusive, write_results
 from dar.evaluation.verdicts import read_answer
 from dar.images import open_picture
 from dar.judge.client import JudgeClient, NoVerdictError
-from dar.judge.config import Judge
+from dar.judge.config import JudgeConfig
 from dar.judge.replies import SavedReplies
 from dar.judge.requests import JudgeRequest
 from dar.suites.base import Case, CaseKey, JudgePrompt, Suite
+from dar.suites.project import checked_name
 from dar.text import by_similar_cause
+
+Progress = AbstractContextManager[Callable[[int, int], None]]
+
+
+def _no_progress(name: str) -> Progress:
+    return nullcontext(lambda finished, total: None)
 
 
 class Evaluation:
@@ -30,14 +40,26 @@ class Evaluation:
         self,
         suite: Suite,
         names: Sequence[str],
-        judge_for: Callable[[str], Judge],
+        config: JudgeConfig,
         tasks: Sequence[str] | None = None,
         skip_invalid: bool = False,
     ) -> None:
         """Of the prompts, only those are checked that one of the runs `names` has a picture for; with no names, all."""
-        self._suite, self.names = suite, names
+        self._suite, self.names, self._concurrency = suite, names, config.concurrency
+        self.errors: dict[str, str] = {}  # Why a run could not be judged at all, by its name.
+        self._advice = "Saved replies are kept: run it again to go on."
+        if (
+            bad_routing := config.check_routing(suite.tasks)
+        ) and not suite.user_written:  # Else it may be for other cases.
+            raise InputError(bad_routing)
+        for name in names:
+            try:
+                checked_name(name)
+            except InputError as error:  # One oddly named folder must not stop --all.
+                self.errors[name] = str(error)
+        runs = self._runs = [name for name in names if name not in self.errors]
         cases, problems = suite.read_cases(tasks)
-        used = [case for case in cases if not names or any(suite.project.find_generation(each, case) for each in names)]
+        used = [case for case in cases if not names or any(suite.project.find_generation(run, case) for run in runs)]
         self._invalid: dict[CaseKey, str] = {}
         for case in used:
             try:
@@ -50,12 +72,14 @@ class Evaluation:
             advice = ", or pass --skip-invalid" * (not skip_invalid)
             raise InputError(f"Nothing was judged. Mend these cases{advice}:{bullets(self.skipped)}")
 
-        judges = {task: judge_for(task) for task in dict.fromkeys(case.task for case in self._cases)}
+        judges = {task: config.judge_for(task) for task in dict.fromkeys(case.task for case in self._cases)}
         most_images = max(len(case.references) for case in self._cases) + 1
         self.clients = {judge: JudgeClient(judge, most_images) for judge in judges.values()}
         self._client_for = {task: self.clients[judge] for task, judge in judges.items()}
         self.warnings = [
             *suite.warnings(cases),
+            *filter(None, [bad_routing]),
+            *_made_for_other_prompts(suite, runs, used),
             *suite.prompt_warnings([case for case in used if case.key not in self._invalid]),
             *(
                 f"Judge {judge.identity.name} gets no key. {judge.key_advice}"
@@ -66,21 +90,32 @@ class Evaluation:
 
     @property
     def stops(self) -> list[str]:
-        """Why a judge is asked no more."""
-        return [client.stopped_because for client in self.clients.values() if client.stopped_because]
+        """Why a judge is asked no more, and how to go on."""
+        return [f"{each.stopped_because} {self._advice}" for each in self.clients.values() if each.stopped_because]
 
-    def start_afresh(self, step: int = 1) -> None:
-        """From now on, no run's saved replies count, even if this evaluation is stopped. A step of -1 undoes it."""
+    def run_all(self, fresh: bool, progress: Callable[[str], Progress] = _no_progress) -> Iterator[RunResults]:
+        """Judges one run after the other, until a judge stops. `progress(name)` is entered for each."""
+        if fresh:
+            self._advance_rounds(1)  # Of every run at once, so that no earlier reply counts even if this is stopped.
+            self._advice = "Saved replies are kept: run it again, without --fresh, to go on."
+        for name in takewhile(lambda _: not self.stops, self._runs):
+            try:
+                with progress(name) as show:
+                    run = self._run(name, show)
+            except InputError as error:
+                self.errors[name] = str(error)
+            else:
+                yield run
+        # Before a first new verdict nothing can mix, and a stop for a wrong key should not cost the old ones.
+        if fresh and self.stops and not any(client.readable for client in self.clients.values()):
+            self._advance_rounds(-1)
+            self._advice = "No new verdict came, so the earlier replies still count: run it again with --fresh."
+
+    def _advance_rounds(self, step: int) -> None:
         judge_by_task = {task: client.judge.identity.name for task, client in self._client_for.items()}
-        for folder in filter(Path.exists, map(self._suite.project.results_folder, self.names)):
+        for folder in filter(Path.exists, map(self._suite.project.results_folder, self._runs)):
             with exclusive(folder):
                 SavedReplies(folder).advance_rounds(judge_by_task, step)
-
-    def undo_idle_fresh(self) -> bool:
-        """Before a first new verdict nothing can mix, and a stop for a wrong key should not cost the old ones."""
-        if idle := bool(self.stops) and not any(client.readable for client in self.clients.values()):
-            self.start_afresh(-1)
-        return idle
 
     def probe(self, client: JudgeClient, name: str | None) -> tuple[Case, str | None]:
         """Asks about the judge's largest case and saves nothing. Returns the case, and what went wrong, if anything."""
@@ -98,7 +133,7 @@ class Evaluation:
                 return case, str(error)
         return case, None
 
-    def run(self, name: str, concurrency: int, progress: Callable[[int, int], None]) -> RunResults:
+    def _run(self, name: str, progress: Callable[[int, int], None]) -> RunResults:
         """`progress(finished, total)` is called at the start and after each case."""
         project = self._suite.project
         pictures = {case.key: path for case in self._cases if (path := project.find_generation(name, case))}
@@ -116,14 +151,17 @@ class Evaluation:
             cases = [case for case in self._cases if case.key in pictures]
             cases.sort(key=lambda case: (replies.last_asked(*case.key), -len(self._suite.prompts(case))))
             results: list[CaseResult] = []
+            setups: dict[str, Setup | None] = {}
 
             async def work(queue: Iterator[Case]) -> None:
                 for case in queue:
-                    results.append(await self._judge(case, pictures[case.key], replies))
+                    results.append(result := await self._judge(case, pictures[case.key], replies))
+                    setup = setup_of(record_of(pictures[case.key]))
+                    result.setup = setups.setdefault(repr(setup), setup)  # Most pictures share one.
                     progress(len(results), len(cases))
 
             progress(0, len(cases))
-            self._connected(*[partial(work, iter(cases))] * min(concurrency, len(cases)))
+            self._connected(*[partial(work, iter(cases))] * min(self._concurrency, len(cases)))
             unjudged = [*self._invalid, *(case.key for case in self._cases if case.key not in pictures)]
             return write_results(self._suite, name, [*results, *map(CaseResult.missing, unjudged)])
 
@@ -142,7 +180,7 @@ class Evaluation:
                         worker.cancel()
                     await asyncio.gather(*workers, return_exceptions=True)
 
-        asyncio.run(main())
+        _run_to_end(main())
 
     async def _judge(self, case: Case, picture: Path, replies: SavedReplies) -> CaseResult:
         prompts, client = self._suite.prompts(case), self._client_for[case.task]
@@ -162,6 +200,8 @@ class Evaluation:
             result = CaseResult.failed(case.key, str(error))
         digest = requests[0].picture_digests[-1]
         result.picture = JudgedPicture(sha256=digest, size=stat.st_size, modified_ns=stat.st_mtime_ns)
+        if self._suite.user_written:
+            result.questions = {question.id: question.text for question in case.questions}
         result.requests = {
             request.kind: Provenance(
                 judge=request.judge.with_fields(log.last_reply.changed_fields if log.last_reply else {}),
@@ -177,6 +217,39 @@ class Evaluation:
     def _request(self, case: Case, prompt: JudgePrompt, picture: Path) -> JudgeRequest:
         judge, pictures = self._client_for[case.task].judge.identity, [*prompt.references, picture]
         return JudgeRequest(prompt.kind, judge, prompt.system, prompt.text, pictures, prompt.as_png)
+
+
+def _made_for_other_prompts(suite: Suite, names: Sequence[str], cases: Sequence[Case]) -> list[str]:
+    """A row that is put into a table without ids gives each later case its neighbour's picture."""
+
+    def differs(name: str, case: Case) -> bool:
+        record = record_of(suite.project.find_generation(name, case)) or {}
+        return bool(case.prompt) and str(record.get("prompt", case.prompt)).split() != case.prompt.split()
+
+    cause = "made from another prompt than the case has now, and judged by the new one. Generate again."
+    return by_cause(
+        [(f"{n}/{case.task}/{case.id}", cause) for n in names for case in cases if differs(n, case)], "picture"
+    )
+
+
+def _run_to_end(coroutine: Coroutine[Any, Any, None]) -> None:
+    """On a thread of its own, since this one may be running an event loop already, as in Jupyter."""
+    interrupted: Future[None] = Future()
+
+    async def main() -> None:
+        task = asyncio.create_task(coroutine)
+        asyncio.wrap_future(interrupted).add_done_callback(lambda _: task.cancel())
+        await task
+
+    with ThreadPoolExecutor(1) as thread:
+        finished = thread.submit(asyncio.run, main())
+        try:
+            while not finished.done():
+                wait([finished], 0.2)  # On Windows, Ctrl-C does not end a wait that has no timeout.
+        except BaseException:
+            interrupted.set_result(None)
+            raise
+    finished.result()
 
 
 def _size(case: Case) -> tuple[bool, int, int]:

@@ -7,12 +7,13 @@ from typing import Any, Literal
 import pydantic
 
 from dar.errors import InputError, printable
+from dar.evaluation.setups import Setup
 from dar.judge.config import JudgeIdentity
 from dar.judge.requests import file_digest
-from dar.suites.base import CaseKey, CaseScore, Suite, mean
+from dar.suites.base import Case, CaseKey, CaseScore, Suite, mean
 from dar.text import counted
 
-VERSION = 1
+VERSION = 2
 
 
 class Provenance(pydantic.BaseModel):
@@ -41,6 +42,12 @@ class CaseResult(CaseScore):
     picture: JudgedPicture | None = None
     requests: dict[str, Provenance] = pydantic.Field(default_factory=dict)
     official_overall: float | None = None  # What the official evaluator, in its own run, makes of this case.
+    questions: dict[str, str] | None = None  # As they were asked, by id, where they are the user's own.
+    setup_index: int | None = None  # Into the summary's `setups`.
+    setup: Setup | None = pydantic.Field(default=None, exclude=True)
+
+    def asked_otherwise(self, case: Case | None) -> bool:
+        return bool(self.questions) and (not case or self.questions != {each.id: each.text for each in case.questions})
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> "CaseResult":
@@ -111,6 +118,7 @@ class Summary(pydantic.BaseModel):
     dar_version: str
     name: str
     created: str
+    setups: list[Setup] = []  # How the pictures were made. More than one where cases have own sizes or steering.
     total: Totals
     tasks: dict[str, Totals]
     cases: list[CaseResult]

@@ -15,6 +15,7 @@ import dar
 from dar.documents import read_stored
 from dar.errors import InputError
 from dar.evaluation.results import VERSION, CaseResult, Summary, Totals, by_task
+from dar.evaluation.setups import Setup, record_of, setup_of
 from dar.evaluation.text_report import text_report
 from dar.evaluation.verdicts import read_answer
 from dar.judge.answers import Answer, UnreadableError
@@ -56,12 +57,22 @@ def load_results(suite: Suite, name_or_folder: str) -> RunResults:
     return RunResults(name, name, folders, sorted(results, key=lambda result: suite.position(result.key)))
 
 
+def load_judged(suite: Suite, name_or_folder: str) -> RunResults:
+    if not (run := load_results(suite, name_or_folder)).results:
+        raise InputError(
+            f"No results in {suite.project.results_folder(run.name)}. Run `dar evaluate {run.name}` first, "
+            "with the same --root and --cases."
+        )
+    return run
+
+
 def write_results(suite: Suite, name: str, results: Sequence[CaseResult]) -> RunResults:
     """The new folder appears whole or not at all. The caller holds `exclusive`."""
     cases = sorted(results, key=lambda result: suite.position(result.key))
     tasks = {task: Totals.of(group) for task, group in by_task(cases).items()}
+    setups, total = _index_setups(cases), Totals.of(cases)
     summary = Summary(
-        dar_version=dar.__version__, name=name, created=now(), total=Totals.of(cases), tasks=tasks, cases=cases
+        dar_version=dar.__version__, name=name, created=now(), setups=setups, total=total, tasks=tasks, cases=cases
     )
     files = chain(
         suite.result_files(name, summary.created, cases),
@@ -88,7 +99,6 @@ def rescore(suite: Suite, name: str, folder: Path, tasks: Sequence[str] | None) 
     parent = suite.project.results_folder(name)
     results = _read_judged(suite, folder if folder.exists() else parent / folder, name, suite.select_tasks(tasks))
     judged = {result.key for result in results}
-    suite.allow_outside_refs = True  # The cases are only counted: no reference is opened.
     with suppress(InputError):  # The judgments are enough, even where the data set is gone.
         results += [CaseResult.missing(case.key) for case in suite.read_cases(tasks)[0] if case.key not in judged]
     with exclusive(parent):
@@ -124,8 +134,25 @@ def _read(suite: Suite, folder: Path, name: str, tasks: Sequence[str]) -> list[C
     present = dict.fromkeys(task for task in tasks if (folder / "judgments" / task).is_dir())
     summary = folder / f"reports/{name}_summary.json"
     if present and summary.exists():
-        return [result for result in read_stored(summary, Summary, VERSION).cases if result.task in present]
+        stored = read_stored(summary, Summary, VERSION)
+        results, setups = [result for result in stored.cases if result.task in present], dict(enumerate(stored.setups))
+        for result in results:
+            if result.setup_index is not None:
+                result.setup = setups.get(result.setup_index)
+            elif stored.version == 1 and result.picture:  # It did not say what was run, but the judged picture does.
+                path = suite.project.find_generation(name, result)
+                result.setup = setup_of(record_of(path)) if path and result.picture.is_at(path) else None
+        return results
     return [_from_saved(suite, saved) for task in present for saved in suite.saved_judgments(folder, name, task)]
+
+
+def _index_setups(results: Sequence[CaseResult]) -> list[Setup]:
+    """Keeps each distinct setup once."""
+    found: dict[str, tuple[int, Setup]] = {}
+    for result in results:
+        if result.setup:
+            result.setup_index, result.setup = found.setdefault(repr(result.setup), (len(found), result.setup))
+    return [setup for _, setup in found.values()]
 
 
 def _from_saved(suite: Suite, saved: SavedJudgment) -> CaseResult:

@@ -1,13 +1,15 @@
-"""`<name>_report.txt`: the official evaluator's report, with added lines for coverage, the judge and failures."""
+"""`<name>_report.txt`: the official evaluator's report, with added lines for what was run, the judge and failures."""
 
 from dar.errors import printable
 from dar.evaluation.results import Summary, Totals, judges_of, prompts_of
+from dar.evaluation.setups import describe
 from dar.suites import Suite
 
 
 def text_report(suite: Suite, summary: Summary) -> str:
     rule = "=" * 80
-    lines = [rule, f"{suite.title} Evaluation Report", f"Model: {summary.name}", rule, ""]
+    lines = [rule, f"{suite.title} Evaluation Report", f"Model: {summary.name}"]
+    lines += [*(f"{heading}: {text}" for heading, text in describe(summary.setups).items()), rule, ""]
     lines += [
         "Overall Statistics:",
         f"  Total Cases Evaluated: {summary.total.scored}",

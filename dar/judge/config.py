@@ -1,6 +1,7 @@
 """`judge_models.yaml`: which judges there are, and which task goes to which."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from dar.documents import ConfigSection, read_yaml
 from dar.errors import InputError
 
 DEFAULT_CONCURRENCY = 16
+KEY_VARIABLE = "DAR_JUDGE_KEY"  # For --judge-url: the key in a config file is meant for the address there.
 _STOCK_JUDGE = "local-qwen-judge"
 _EXAMPLE = f"""
 judges:
@@ -64,7 +66,10 @@ class Judge:
     @property
     def key_advice(self) -> str:
         if not self.key_variable:
-            return "Put the key in an environment variable, and that variable's name in `api_key_env`."
+            return (
+                "Put the key in an environment variable, and that variable's name in `api_key_env`. "
+                f"With --judge-url, put it in {KEY_VARIABLE}."
+            )
         # Anything that does not look like a variable's name may be the key itself, pasted in the wrong place.
         if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_variable):
             return "`api_key_env` must be the name of an environment variable that holds a valid key."
@@ -139,25 +144,56 @@ class _JudgeFile(ConfigSection):
 
 
 class JudgeConfig:
-    def __init__(self, file: Path, tasks: Sequence[str]) -> None:
-        if not os.path.lexists(file):
-            raise InputError(f"{file}: no such file. Create it with your judge in it, for example:{_EXAMPLE}")
-        self.file, self._fields = file, read_yaml(file, _JudgeFile)
-        if unknown := [task for task in self._fields.routing.per_task if task not in tasks]:
-            raise InputError(f"{file}: `routing.per_task`: unknown task {unknown[0]!r}. The tasks: {', '.join(tasks)}.")
-        self.concurrency = self._fields.defaults.concurrency
+    """The config file, with a command's options laid over it. A URL and a model together stand in for the file."""
 
-    def judge_for(self, task: str, name: str | None = None, timeout: float | None = None) -> Judge:
+    def __init__(
+        self,
+        file: Path,
+        name: str | None = None,
+        url: str | None = None,
+        model: str | None = None,
+        timeout: float | None = None,
+        concurrency: int | None = None,
+    ) -> None:
+        if timeout is not None and not 0 < timeout < math.inf:
+            raise InputError("--timeout must be a number of seconds above 0.")
+        if concurrency is not None and concurrency < 1:
+            raise InputError("--concurrency must be at least 1.")
+        self._overrides = {"model": model} if model else {}
+        if url is not None:
+            key_variable = KEY_VARIABLE if os.environ.get(KEY_VARIABLE) else ""
+            try:
+                self._overrides |= {"endpoint": _web_address(url), "api_key_env": key_variable}
+            except ValueError as error:
+                raise InputError(f"--judge-url {error}.") from None
+        if url and model and not name:
+            self._fields = _JudgeFile(judges=[_Entry(name="judge", model=model)])
+        elif os.path.lexists(file):
+            self._fields = read_yaml(file, _JudgeFile)
+        else:
+            raise InputError(
+                f"{file}: no such file. Give both --judge-url and --judge-model, or create it, for example:{_EXAMPLE}"
+            )
+        self.file, self._name, self._timeout = file, name, timeout
+        self.concurrency = concurrency or self._fields.defaults.concurrency
+
+    def check_routing(self, tasks: Sequence[str]) -> str | None:
+        """What is wrong with `routing.per_task`, if anything."""
+        if unknown := [task for task in self._fields.routing.per_task if task not in tasks]:
+            return f"{self.file}: `routing.per_task`: unknown task {unknown[0]!r}. The tasks: {', '.join(tasks)}."
+        return None
+
+    def judge_for(self, task: str) -> Judge:
         """The judge named, else the task's, else the default."""
         defaults, routing = self._fields.defaults, self._fields.routing
         entries = {entry.name: entry for entry in self._fields.judges}
         fallback = next(iter(entries)) if len(entries) == 1 else _STOCK_JUDGE
-        name = name or routing.per_task.get(task) or routing.default_judge or fallback
+        name = self._name or routing.per_task.get(task) or routing.default_judge or fallback
         if name not in entries:
             raise InputError(
                 f"{self.file} has no judge named {name!r}. Give --judge or `routing` one of: {', '.join(entries)}."
             )
-        entry = entries[name]
+        entry = entries[name].model_copy(update=self._overrides)
         judge = Judge(
             identity=JudgeIdentity(
                 name=name,
@@ -166,7 +202,7 @@ class JudgeConfig:
                 max_tokens=entry.max_tokens or defaults.max_tokens,
                 extra_body=defaults.extra_body | entry.extra_body,
             ),
-            timeout=timeout or defaults.timeout_s,
+            timeout=self._timeout or defaults.timeout_s,
             retries=defaults.retries,
             endpoint=entry.endpoint,
             key_variable=entry.api_key_env,

@@ -1,4 +1,4 @@
-"""The chart by task. It holds no text of the user's: the page's legend names the runs."""
+"""The chart by task. The page's legend names the runs."""
 
 import io
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ _GROUP_HEIGHT = 0.72
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "dar",
+    "text.parse_math": False,  # Tasks may be named by the user.
     "font.size": 9.5,
     "axes.titlesize": 10,
     "axes.titlelocation": "left",

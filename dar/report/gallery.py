@@ -43,6 +43,9 @@ class Gallery:
             if any(case.key in results for results in self._results)
             or any(project.find_generation(run.name, case) for run in runs)
         ]
+        # Each distinct list of questions is in the page once, and cases refer to it by its number.
+        distinct = dict.fromkeys(case.questions for case in self.cases)
+        self.rubrics = {questions: number for number, questions in enumerate(distinct)}
         # Every picture is in the page, so a large gallery gets smaller ones.
         many = len(self.cases) * len(runs) > _MANY_PICTURES
         self._picture_side, self._reference_side = (288, 144) if many else (576, 288)
@@ -62,6 +65,9 @@ class Gallery:
             result, path = results.get(case.key), self._project.find_generation(run.name, case)
             thumbnail, picture = self._thumbnail(path, self._picture_side) if path else (None, {"error": "No picture"})
             heat, notes = _heat(path, thumbnails) if path and len(thumbnails) == len(references) else ([], [])
+            if result and result.asked_otherwise(case):
+                notes.append("The questions changed after this picture was judged. Evaluate again.")
+                result = result.model_copy(update={"verdict": None})
             if result and picture_changed(self._project, run.name, result):
                 notes.append("This picture changed after it was judged. Evaluate again.")
             summaries.append({"score": result.overall if result else None, "faults": _faults(case, result, thumbnail)})
@@ -76,7 +82,7 @@ class Gallery:
             )
         return (
             {"task": case.task, "id": case.id, "prompt": case.prompt.strip(), "runs": summaries},
-            {"references": [shown for _, shown in references], "runs": details},
+            {"rubric": self.rubrics[case.questions], "references": [shown for _, shown in references], "runs": details},
         )
 
     def _thumbnail(self, path: Path, side: int) -> tuple[Image.Image | None, Json]:
@@ -117,4 +123,4 @@ def _faults(case: Case, result: CaseResult | None, picture: Image.Image | None) 
     if result and result.verdict:
         missed = [each for each in case.questions if not result.verdict.passes.get(each.id, True)]
         return faults + ["any"] * bool(missed) + ["hard"] * any(each.hard_id for each in missed)
-    return faults + ["judging"] * bool(result)
+    return faults + ["judging"] * bool(result and result.error)

@@ -3,7 +3,7 @@
 
 const PAGE_SIZE = 20;
 const byId = (id) => document.getElementById(id);
-const { runs, rubrics } = JSON.parse(byId("shared").textContent);
+const { runs, tasks, rubrics } = JSON.parse(byId("shared").textContent);
 const cases = [...document.querySelectorAll("script.case")].map((script) => ({
   ...JSON.parse(script.textContent),
   details: script.nextElementSibling,
@@ -33,13 +33,12 @@ function mark(checkpoint, verdict) {
   return element("span", { className, title: `${checkpoint.id}: ${checkpoint.text}` }, passed ? "✓" : "✗");
 }
 
-function verdicts(task, { verdict, dimensions: scores, candidate }) {
-  const { dimensions } = rubrics[task];
+function verdicts(dimensions, { verdict, dimensions: scores, candidate }) {
   const marks = dimensions.map(({ letter, name, checkpoints }) =>
     element("span", { title: name }, letter, checkpoints.map((checkpoint) => mark(checkpoint, verdict))),
   );
   const list = dimensions.flatMap(({ letter, name, checkpoints }) => [
-    styled("div", "dimension", `${letter}. ${name}`, styled("span", "", scores[letter].toFixed(2))),
+    letter && styled("div", "dimension", `${letter}. ${name}`, styled("span", "", scores[letter].toFixed(2))),
     ...checkpoints.map((checkpoint) =>
       styled("div", "checkpoint", mark(checkpoint, verdict), checkpoint.text + (checkpoint.hard_id ? " (hard)" : "")),
     ),
@@ -61,7 +60,7 @@ function gain(item, run) {
   return run === baseline || before === null || after === null ? null : after - before;
 }
 
-function runColumn(item, run, { picture, heat, notes, check, result }) {
+function runColumn(item, run, { picture, heat, notes, check, result }, rubric) {
   const [{ score }, change] = [item.runs[run], gain(item, run)];
   const direction = change > 0 ? "gain" : change < 0 ? "loss" : "hint";
   const column = styled(
@@ -78,7 +77,7 @@ function runColumn(item, run, { picture, heat, notes, check, result }) {
     figure(picture, "", "picture"),
     check && styled("p", "remark check", check),
     [...notes, result?.error].filter(Boolean).map((text) => styled("p", "remark problem", text)),
-    result?.verdict && verdicts(item.task, result),
+    result?.verdict && verdicts(rubrics[rubric], result),
     heat.length && styled("div", "strip heat", heat.map((map, index) => figure(map, `Heat on image ${index + 1}`))),
   );
   column.style.setProperty("--run", runs[run].colour);
@@ -86,18 +85,18 @@ function runColumn(item, run, { picture, heat, notes, check, result }) {
 }
 
 function card(item) {
-  const { references, runs: details } = JSON.parse(item.details.textContent);
+  const { rubric, references, runs: details } = JSON.parse(item.details.textContent);
   const strip = styled("div", "strip", references.map((reference, index) => figure(reference, `image ${index + 1}`)));
   return styled(
     "article",
     "card panel",
-    styled("h3", "", element("span", { className: "task", title: item.task }, rubrics[item.task].title), styled("span", "id", item.id)),
+    styled("h3", "", element("span", { className: "task", title: item.task }, tasks[item.task]), styled("span", "id", item.id)),
     styled("p", "prompt", item.prompt),
     styled(
       "div",
       "columns",
       styled("div", "references", styled("h4", "", "References"), strip),
-      details.map((each, run) => runColumn(item, run, each)),
+      details.map((each, run) => runColumn(item, run, each, rubric)),
     ),
   );
 }

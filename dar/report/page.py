@@ -11,12 +11,15 @@ from dar.errors import InputError, by_cause, printable
 from dar.evaluation.comparison import compare_runs
 from dar.evaluation.confounds import confounds
 from dar.evaluation.results import Totals, judges_of, prompts_of
+from dar.evaluation.setups import describe, record_of, setup_of
 from dar.evaluation.storage import RunResults, load_results
 from dar.evaluation.tables import interval_text
 from dar.files import write_atomically
 from dar.report.chart import COLOURS, draw_chart
 from dar.report.gallery import Gallery
-from dar.suites import Case, CaseKey, Suite
+from dar.suites import Case, CaseKey, Project, Suite
+from dar.suites.base import Question
+from dar.suites.sweeps import run_names
 
 
 def write_report(
@@ -35,7 +38,7 @@ def write_report(
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise InputError(f"{out}: the report is a web page. Give --out a file name that ends in .html.")
     project = suite.project
-    runs = [_existing_run(suite, name) for name in dict.fromkeys(names)]
+    runs = [_existing_run(suite, name) for name in run_names(project, names)]
     cases, problems = suite.read_cases()
     warnings = by_cause(problems) + suite.warnings(cases)
     gallery = Gallery(project, runs, cases, checks or {}, out.absolute().parent)
@@ -63,14 +66,13 @@ def write_report(
         title=suite.title,
         note=note,
         warnings=list(dict.fromkeys(map(printable, warnings))),
-        runs=[_describe(run, colour) for run, colour in zip(runs, colours, strict=True)],
+        runs=[_describe(project, run, gallery.cases, colour) for run, colour in zip(runs, colours, strict=True)],
         comparison=comparison,
         judged_colours=judged_colours,
         interval_text=interval_text,
         chart=draw_chart(comparison, judged_colours) if comparison else None,
-        rubrics={
-            task: _describe_rubric(suite, case) for task, case in {each.task: each for each in gallery.cases}.items()
-        },
+        tasks={case.task: suite.task_titles[case.task] for case in gallery.cases},
+        rubrics=[_describe_rubric(suite, questions) for questions in gallery.rubrics],
         cards=gallery.cards(progress),
     )
     write_atomically(out, b"".join(part.encode(errors="replace") for part in parts))
@@ -86,21 +88,23 @@ def _existing_run(suite: Suite, name: str) -> RunResults:
     return run
 
 
-def _describe(run: RunResults, colour: str) -> dict[str, object]:
+def _describe(project: Project, run: RunResults, cases: Sequence[Case], colour: str) -> dict[str, object]:
+    setups = [result.setup for result in run.results if result.setup]
+    unjudged = (setup_of(record_of(project.find_generation(run.name, case))) for case in cases)
     totals = Totals.of(run.results)
     return {
         "label": run.label,
         "colour": colour,
         "mean": totals.mean,
         "coverage": totals.coverage() if run.results else None,
+        "setup": describe(setups or unjudged, whole_paths=False),
         "judges": judges_of(run.results),
         "prompts": prompts_of(run.results),
     }
 
 
-def _describe_rubric(suite: Suite, case: Case) -> dict[str, object]:
-    dimensions = [
-        {"letter": key, "name": suite.dimension_names.get(key, ""), "checkpoints": list(map(vars, questions))}
-        for key, questions in groupby(case.questions, lambda question: question.dimension)
+def _describe_rubric(suite: Suite, questions: Sequence[Question]) -> list[dict[str, object]]:
+    return [
+        {"letter": key, "name": suite.dimension_names.get(key, ""), "checkpoints": list(map(vars, group))}
+        for key, group in groupby(questions, lambda question: question.dimension)
     ]
-    return {"title": suite.task_titles[case.task], "dimensions": dimensions}

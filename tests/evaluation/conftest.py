@@ -1,3 +1,4 @@
 from tests.bench import bench, judge
+from tests.study import study
 
-__all__ = ["bench", "judge"]
+__all__ = ["bench", "judge", "study"]

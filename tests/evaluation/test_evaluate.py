@@ -44,7 +44,7 @@ def test_the_summary_leads_to_each_prompt_and_raw_reply(bench, judge):
     bench.evaluate()
     summary = bench.summary()
     request = summary["cases"][0]["requests"]["checkpoints"]
-    assert (summary["version"], request["prompt_source"], request["judge"]["model"]) == (1, "built-in", "sample-judge")
+    assert (summary["version"], request["prompt_source"], request["judge"]["model"]) == (2, "built-in", "sample-judge")
     saved = json.loads((bench.run_folder().parent / request["replies"]).read_text())
     assert (saved["prompt"], saved["attempts"][0]["reply"]) == (judge.requests[0].text, judge.script(judge.requests[0]))
 
@@ -303,3 +303,10 @@ def test_input_without_effect_gets_one_warning(bench, judge):
     edit(bench.case_file, "constraints_hard:", "constraint_hard:")
     bench.copy_generations("other")
     assert bench.dar("evaluate", "--all", "--task", OBJECT).err.count("Did you mean `constraints_hard`") == 1
+
+
+def test_a_folder_that_cannot_name_a_run_does_not_stop_the_others(bench, judge):
+    bench.copy_generations("two\twords")
+    finished = bench.dar("evaluate", "--all", "--task", OBJECT, "--fresh")
+    assert (finished.status, bench.statuses()) == (1, ["scored"] * 2)
+    assert "cannot name a run" in finished.err and "printable UTF-8" in finished.err

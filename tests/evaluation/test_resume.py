@@ -142,7 +142,9 @@ def test_a_second_evaluation_of_one_name_is_refused(bench, judge):
 )
 def test_a_newer_stored_format_is_refused(bench, judge, file, command):
     bench.evaluate()
-    edit(next(bench.root.rglob(file)), '"version": 1', '"version": 2')
+    path = next(bench.root.rglob(file))
+    version = json.loads(path.read_text())["version"]
+    edit(path, f'"version": {version}', f'"version": {version + 1}')
     finished = bench.dar(*command)
     assert finished.status == 2
-    assert "version 2, and this dar reads 1. Upgrade dar." in finished.err
+    assert f"version {version + 1}, and this dar reads {version}. Upgrade dar." in finished.err

@@ -39,7 +39,7 @@ class Received:
 
     @property
     def checkpoints(self):
-        return list(dict.fromkeys(re.findall(r"[A-G]_check_\d", self.text)))
+        return list(dict.fromkeys(re.findall(r"[A-G]_check_\d|Q\d+", self.text)))
 
 
 @dataclass

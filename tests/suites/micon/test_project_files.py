@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from dar.errors import InputError
+from dar.evaluation.judging import Evaluation
 from dar.judge.config import JudgeConfig
 from dar.suites import open_suite
 from dar.suites.micon.rubric import TASKS
@@ -21,7 +22,7 @@ def everything_read(bench):
     suite = bench.suite
     cases, problems = suite.read_cases()
     assert not problems
-    judge = JudgeConfig(suite.project.judge_config(), suite.tasks).judge_for(OBJECT)
+    judge = next(iter(Evaluation(suite, [], JudgeConfig(suite.project.judge_config())).clients))
     return suite.project, cases, judge, {case.key: suite.prompts(case) for case in cases}
 
 
@@ -245,3 +246,9 @@ def test_input_that_has_no_effect_gets_one_warning_for_each_kind(bench):
 def test_a_latin_1_file_name_is_named(bench):
     bench.case_file.rename(bench.case_file.with_name(os.fsdecode(b"caf\xe9.yaml")))
     assert r"caf\xe9.yaml: the name is not plain UTF-8" in only_problem(bench)
+
+
+def test_a_key_in_two_spellings_is_refused(bench):
+    bench.case_file.write_text(bench.case_file.read_text() + "\nGeneration Prompt: Another.\n")
+    (problem,) = bench.suite.read_cases()[1]
+    assert "`generation_prompt` is given twice" in problem

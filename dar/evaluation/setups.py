@@ -1,0 +1,101 @@
+"""What was run. A setup is the part of a picture's record that the user chose: model, seed, DAR and settings."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from dar.errors import InputError
+from dar.records import read_record
+
+Record = dict[str, Any]
+Setup = dict[str, Any]
+Options = dict[str, list[Any]]  # Each option's distinct values over a run's pictures. Nearly always there is one.
+
+_MODEL = ("model", "model_fingerprint", "runtime", "dtype", "quantize")
+_MOST_VALUES_SHOWN = 3
+
+
+def record_of(picture: Path | None) -> Record | None:
+    try:
+        return read_record(picture) if picture else None
+    except InputError:  # A picture can be scored even where its record is too new to read.
+        return None
+
+
+def setup_of(record: Record | None) -> Setup | None:
+    """None for a picture that `dar` did not make."""
+    if not record:
+        return None
+    kept = {name: record[name] for name in (*_MODEL, "dar", "steering", "settings") if name in record}
+    return {"seed": record.get("run_seed", record.get("seed")), **kept}
+
+
+def flat(setup: Setup) -> dict[str, Any]:
+    """One level of names: `dar` says whether DAR was on, and its options and the settings stand beside it."""
+    top = {name: setup.get(name) for name in ("seed", *_MODEL)} | {"dar": bool(setup.get("dar"))}
+    return top | (setup.get("dar") or {}) | (setup.get("steering") or {}) | (setup.get("settings") or {}) | top
+
+
+def distinct_values(maps: Iterable[dict[str, Any]]) -> Options:
+    found: dict[str, dict[str, Any]] = {}
+    for each in maps:
+        for name, value in each.items():
+            found.setdefault(name, {})[repr(value)] = value
+    return {name: list(values.values()) for name, values in found.items()}
+
+
+def options_of(setups: Iterable[Setup | None]) -> Options:
+    return distinct_values(map(flat, _distinct(setups)))
+
+
+def _distinct(setups: Iterable[Setup | None]) -> list[Setup]:
+    """A run's results share their setup, so this spares looking at it once for each."""
+    return list({id(setup): setup for setup in setups if setup}.values())
+
+
+def options_text(options: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value_text(value, name)}" for name, value in options.items())
+
+
+def value_text(value: Any, name: str = "") -> str:
+    """As short as a label needs it."""
+    if isinstance(value, dict) and "name" in value:  # A user's function, with the hash of its file.
+        return str(value["name"])
+    if name == "layers" and value is None:
+        return "all"
+    if isinstance(value, list):
+        in_a_row = name == "layers" and len(value) > 1 and value == list(range(value[0], value[-1] + 1))
+        return f"{value[0]}-{value[-1]}" if in_a_row else f"({', '.join(map(value_text, value))})"
+    if isinstance(value, str):
+        return value if re.fullmatch(r"[^\s,]+( [^\s,]+)*", value) else json.dumps(value, ensure_ascii=False)
+    return "none" if value is None else json.dumps(value).removesuffix(".0")
+
+
+def values_text(name: str, values: list[Any]) -> str:
+    return "by case" if len(values) > _MOST_VALUES_SHOWN else " or ".join(value_text(each, name) for each in values)
+
+
+def describe(setups: Iterable[Setup | None], *, whole_paths: bool = True) -> dict[str, str]:
+    """Lines for people, by heading. Empty where no picture has a record."""
+    found = _distinct(setups)
+    if not found:
+        return {}
+
+    def listed(part: str) -> str:
+        options = distinct_values(setup.get(part) or {} for setup in found)
+        return ", ".join(f"{name}={values_text(name, values)}" for name, values in options.items())
+
+    top = options_of(found)
+    if not whole_paths:
+        top["model"] = [Path(each).name if each and Path(each).is_absolute() else each for each in top["model"]]
+    details = [values_text(name, top[name]) for name in ("runtime", "dtype", "quantize") if any(top[name])]
+    lines = {
+        "Generator": values_text("model", top["model"]) + f" ({', '.join(details)})" * bool(details),
+        "Seed": values_text("seed", top["seed"]),
+        "DAR": " or ".join(listed("dar") if on else "off" for on in top["dar"]),
+        "Steering": listed("steering"),
+        "Settings": listed("settings"),
+    }
+    return {heading: text for heading, text in lines.items() if text}
