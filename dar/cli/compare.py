@@ -1,13 +1,19 @@
 """`dar compare`."""
 
 from enum import Enum
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dar.cli.options import Cases, Root
 from dar.cli.printing import print_table, warn
 from dar.errors import InputError, printable
+from dar.files import write_atomically
+
+if TYPE_CHECKING:
+    from dar.evaluation.ablation import Ablation
+    from dar.suites import Suite
 
 
 class TableFormat(str, Enum):
@@ -18,37 +24,66 @@ class TableFormat(str, Enum):
 
 
 def compare(
-    first: Annotated[str, typer.Argument(help="The baseline: a name that was evaluated, or a results folder's path.")],
-    second: Annotated[str, typer.Argument(help="The run to hold against it. Differences are SECOND minus FIRST.")],
+    names: Annotated[
+        list[str],
+        typer.Argument(help="A sweep's name. Or the baseline and then the other runs, by name or by results folder."),
+    ],
     root: Root = None,
     cases: Cases = None,
     table_format: Annotated[TableFormat, typer.Option("--format", help="How to print it.")] = TableFormat.table,
+    plot: Annotated[Path | None, typer.Option(help="Draw the scores into this .png, .pdf or .svg file.")] = None,
 ) -> None:
-    """Print the paper's table for two runs, with their paired difference and its 95 % bootstrap interval."""
+    """Print paired differences with their 95 % intervals: by task for two runs, and by variant for more."""
+    from dar.evaluation.ablation import compare_variants
+    from dar.suites import open_suite
+    from dar.suites.sweeps import Sweep
+
+    if plot:
+        from dar.evaluation.plot import plot_format, render_plot  # Matplotlib is slow to import.
+
+        file_format = plot_format(plot)
+    suite = open_suite(root, cases, allow_outside_refs=True)  # No reference is opened.
+    ablation = None
+    if len(names) > 2 or any(Sweep.find(suite.project, name) for name in names):
+        _print_ablation(ablation := compare_variants(suite, names), table_format)
+    elif len(names) == 2:
+        _print_by_task(suite, names, table_format)
+    else:
+        raise InputError(f"{names[0]} is not a sweep in {suite.project.generations_root}. Give two runs or more.")
+    if plot:
+        ablation = ablation or compare_variants(suite, names, pool_seeds=False)
+        write_atomically(plot.expanduser(), render_plot(ablation, file_format))
+        warn(str(plot), "Plot")
+
+
+def _print_by_task(suite: "Suite", names: list[str], table_format: TableFormat) -> None:
     from dar.evaluation import tables
     from dar.evaluation.comparison import compare_runs
-    from dar.evaluation.storage import load_results
-    from dar.suites import open_suite
-    from dar.text import for_markdown
+    from dar.evaluation.storage import load_judged
 
-    suite = open_suite(root, cases)
-    runs = [load_results(suite, name) for name in (first, second)]
-    for run in runs:
-        if not run.results:
-            raise InputError(
-                f"No results in {suite.project.results_folder(run.name)}. Run `dar evaluate {run.name}` first."
-            )
+    runs = [load_judged(suite, name) for name in names]
     comparison = compare_runs(suite, runs)
+    table = tables.comparison_table(comparison)
     if table_format is TableFormat.table:
-        print_table(list(zip(*tables.rows(comparison), strict=True)))  # On its side, it fits 80 columns.
-        print(*comparison.conclusions())
+        print_table(list(zip(*table.rows, strict=True)))  # On its side, it fits 80 columns.
+        print(*map(printable, comparison.conclusions()))
         print("Read from:", *(printable(str(folder)) for run in runs for folder in run.folders), sep="\n  ")
     else:
-        render = {"markdown": tables.as_markdown, "latex": tables.as_latex, "csv": tables.as_csv}[table_format.value]
-        print(render(comparison), end="")
-        # A table that is pasted elsewhere takes its caveat along. CSV has no place for one.
-        for confound in map(printable, comparison.confounds.values()):
-            if table_format is not TableFormat.csv:
-                print(f"% {confound}" if table_format is TableFormat.latex else f"\n{for_markdown(confound)}")
+        print(table.render(table_format.value), end="")
     for warning in comparison.warnings:
+        warn(warning)
+
+
+def _print_ablation(ablation: "Ablation", table_format: TableFormat) -> None:
+    from dar.evaluation import tables
+
+    table = tables.ablation_table(ablation)
+    if table_format is TableFormat.table:
+        print_table(table.rows, total=False)
+        print(*map(printable, table.notes), sep="\n")
+    else:
+        print(table.render(table_format.value), end="")
+    for note in table.notes if table_format is TableFormat.csv else ():  # CSV has no place for them.
+        warn(note, "Note")
+    for warning in ablation.warnings:
         warn(warning)

@@ -12,8 +12,8 @@ def warn(message: str, heading: str = "Warning") -> None:
     print(f"{heading}: {printable(message)}", file=sys.stderr)
 
 
-def print_table(rows: Sequence[Sequence[str]]) -> None:
-    """The first row is the heading and the last the total."""
+def print_table(rows: Sequence[Sequence[str]], total: bool = True) -> None:
+    """The first row is the heading. With `total`, the last stands out."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -23,7 +23,8 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     for index, heading in enumerate(rows[0]):
         table.add_column(Text(printable(heading)), justify="right" if index else "left", overflow="fold")
     for index, row in enumerate(rows[1:], 1):
-        table.add_row(*(Text(printable(cell)) for cell in row), style="bold" if index == len(rows) - 1 else None)
+        stands_out = total and index == len(rows) - 1
+        table.add_row(*(Text(printable(cell)) for cell in row), style="bold" if stands_out else None)
     Console(width=None if sys.stdout.isatty() else 240).print(table)
 
 

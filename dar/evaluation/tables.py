@@ -1,61 +1,100 @@
-"""A comparison as a table: for reading, for a paper, or for a spreadsheet."""
+"""A comparison of two runs, or an ablation, as a table: for reading, for a paper, or for a spreadsheet."""
 
 import csv
 import io
-from collections.abc import Callable
+from dataclasses import dataclass
 
+from dar.errors import printable
+from dar.evaluation.ablation import Ablation
 from dar.evaluation.comparison import Comparison, Difference
+from dar.evaluation.setups import value_text
 from dar.text import for_latex, for_markdown, for_spreadsheet
 
 _NONE = "-"
+_DIFFERENCE_COLUMNS = ["difference", "interval_low", "interval_high"]
 
 
-def rows(comparison: Comparison, escape: Callable[[str], str] = str) -> list[list[str]]:
-    """The paper's layout: a heading row, then a row for each run, the differences, and the number of cases."""
+@dataclass(frozen=True)
+class Table:
+    rows: list[list[str]]  # The first row and the first column are text, and the rest is numbers.
+    group_starts: list[int]  # The rows that get a rule above them.
+    notes: list[str]  # A table that is pasted elsewhere takes its caveats along.
+    csv_rows: list[list[object]]  # The same figures, one in a cell.
+
+    def render(self, table_format: str) -> str:
+        return printable({"markdown": self._markdown, "latex": self._latex, "csv": self._csv}[table_format]())
+
+    def _markdown(self) -> str:
+        heading, *body = self.rows
+        lines = [list(map(for_markdown, heading)), [":--", *["--:"] * (len(heading) - 1)]]
+        lines += [[for_markdown(label), *cells] for label, *cells in body]
+        notes = [f"\n{for_markdown(note)}\n" for note in self.notes]
+        return "".join([*(f"| {' | '.join(line)} |\n" for line in lines), *notes])
+
+    def _latex(self) -> str:
+        """Needs the booktabs package."""
+        heading, *body = self.rows
+        lines = [rf"\begin{{tabular}}{{l{'r' * (len(heading) - 1)}}}", r"\toprule"]
+        lines.append(rf"{' & '.join(map(for_latex, heading))} \\")
+        for number, (label, *cells) in enumerate(body, 1):
+            numbers = [_NONE * 2 if cell == _NONE else f"${cell}$" for cell in cells]
+            lines += [r"\midrule"] * (number in self.group_starts)
+            lines.append(rf"{' & '.join([for_latex(label), *numbers])} \\")
+        comments = [f"% {' '.join(note.split())}" for note in self.notes]
+        return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", *comments, ""])
+
+    def _csv(self) -> str:
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(
+            [f"{cell:.4f}" if isinstance(cell, float) else for_spreadsheet(str(cell)) for cell in row]
+            for row in self.csv_rows
+        )
+        return text.getvalue()
+
+
+def comparison_table(comparison: Comparison) -> Table:
+    """The paper's layout, for two runs: a column for each task. In CSV, a task is a row."""
     columns, labels = comparison.columns, comparison.labels
-    table = [["Model", *(column.title for column in columns)]]
+    differences = [column.differences[0] if column.cases else None for column in columns]
+    rows = [["Model", *(column.title for column in columns)]]
     for run, label in enumerate(labels):
-        table.append([escape(label), *(f"{column.means[run]:.2f}" if column.cases else _NONE for column in columns)])
-    for run in range(len(labels) - 1):
-        differences = [column.differences[run] if column.cases else None for column in columns]
-        table.append(["Difference", *(f"{each.mean:+.2f}" if each else _NONE for each in differences)])
-        table.append([escape("95 % interval"), *map(interval_text, differences)])
-    return [*table, ["Cases", *(str(column.cases) for column in columns)]]
+        rows.append([label, *(f"{column.means[run]:.2f}" if column.cases else _NONE for column in columns)])
+    rows.append(["Difference", *map(_difference_text, differences)])
+    rows.append(["95 % interval", *map(interval_text, differences)])
+    rows.append(["Cases", *(str(column.cases) for column in columns)])
+    csv_rows: list[list[object]] = [["task", "cases", *labels, *_DIFFERENCE_COLUMNS]]
+    for column, difference in zip(columns, differences, strict=True):
+        means = column.means if column.cases else ("", "")
+        csv_rows.append([column.key, column.cases, *means, *_difference_cells(difference)])
+    return Table(rows, [1, 3], list(comparison.confounds.values()), csv_rows)
+
+
+def ablation_table(ablation: Ablation) -> Table:
+    rows = [["Variant", "Seeds", "Score", "Difference", "95 % interval"]]
+    csv_rows: list[list[object]] = [
+        ["variant", *ablation.options, "seeds", "cases", "score", *_DIFFERENCE_COLUMNS, "baseline", "runs"]
+    ]
+    for each in ablation.variants:
+        seeds, difference = len(each.runs), each.difference
+        rows.append(
+            [each.label, str(seeds), f"{each.score:.2f}", _difference_text(difference), interval_text(difference)]
+        )
+        options = [value_text(each.options[name], name) if name in each.options else "" for name in ablation.options]
+        sources = [each.baseline.label if each.baseline else "", " ".join(run.label for run in each.runs)]
+        csv_rows.append(
+            [each.label, *options, seeds, ablation.cases, each.score, *_difference_cells(difference), *sources]
+        )
+    baselines = [number for number, each in enumerate(ablation.variants, 1) if not each.baseline]
+    return Table(rows, baselines, ablation.notes, csv_rows)
 
 
 def interval_text(difference: Difference | None) -> str:
     return "[{:+.2f}, {:+.2f}]".format(*difference.interval) if difference and difference.interval else _NONE
 
 
-def as_markdown(comparison: Comparison) -> str:
-    heading, *body = rows(comparison, for_markdown)
-    alignment = [":--", *["--:"] * len(comparison.columns)]
-    return "".join(f"| {' | '.join(row)} |\n" for row in [heading, alignment, *body])
+def _difference_text(difference: Difference | None) -> str:
+    return f"{difference.mean:+.2f}" if difference else _NONE
 
 
-def as_latex(comparison: Comparison) -> str:
-    """Needs the booktabs package."""
-    heading, *body = rows(comparison, for_latex)
-    runs = len(comparison.labels)
-    lines = [
-        " & ".join([label, *(_NONE * 2 if cell == _NONE else f"${cell}$" for cell in cells)]) for label, *cells in body
-    ]
-    lines = [rf"{line} \\" for line in [" & ".join(heading), *lines]]
-    begin = rf"\begin{{tabular}}{{l{'r' * len(comparison.columns)}}}"
-    parts = [begin, r"\toprule", lines[0], r"\midrule", *lines[1 : runs + 1], r"\midrule", *lines[runs + 1 :]]
-    return "\n".join([*parts, r"\bottomrule", r"\end{tabular}", ""])
-
-
-def as_csv(comparison: Comparison) -> str:
-    """Two runs: a row for each task, with plain numbers."""
-    table = io.StringIO()
-    writer = csv.writer(table, lineterminator="\n")
-    labels = map(for_spreadsheet, comparison.labels)
-    writer.writerow(["task", "cases", *labels, "difference", "interval_low", "interval_high"])
-    for column in comparison.columns:
-        numbers = list(column.means)
-        for difference in column.differences:
-            numbers += [difference.mean, *(difference.interval or ())]
-        cells = [f"{number:.4f}" for number in numbers]
-        writer.writerow([column.key, column.cases, *cells, *[""] * (5 - len(cells))])
-    return table.getvalue()
+def _difference_cells(difference: Difference | None) -> list[object]:
+    return [difference.mean, *(difference.interval or ["", ""])] if difference else [""] * 3

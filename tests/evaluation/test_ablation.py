@@ -1,0 +1,139 @@
+"""`dar compare` of a sweep or of many runs: its table and its plot."""
+
+import shutil
+
+import pytest
+from PIL import Image
+
+from dar.evaluation.ablation import compare_variants
+from dar.evaluation.comparison import paired_difference
+from dar.evaluation.plot import draw_plot
+from tests.bench import edit
+
+PASSES = {  # By gamma, then by seed, then by case.
+    None: [[0, 1, 2], [2, 1, 0]],
+    0.1: [[2, 2, 2], [2, 2, 2]],
+    0.3: [[4, 0, 1], [4, 1, 3]],
+}
+
+
+@pytest.fixture
+def grid(study):
+    study.add_sweep({"gamma": [0.1, 0.3]}, [0, 1], lambda values, seed: PASSES[values.get("gamma")][seed])
+    finished = study.evaluate("grid")
+    assert (finished.status, len(finished.out.splitlines())) == (0, 6)
+
+
+def figures(row):
+    return [float(row[name]) for name in ("seeds", "score", "difference", "interval_low", "interval_high")]
+
+
+def test_seeds_are_averaged_within_each_case_and_cases_are_resampled(study, grid):
+    rows = study.compare("grid")
+    assert list(rows) == ["no DAR", "gamma=0.1", "gamma=0.3"]
+    assert (rows["no DAR"]["score"], rows["no DAR"]["difference"]) == ("25.0000", "")
+    # Each case gains 25 on average. Resampling pictures would see gains of 0, 25 and 50, and give a wide interval.
+    assert figures(rows["gamma=0.1"]) == [2, 50, 25, 25, 25]
+    interval = paired_difference([25, 25, 25], [100, 12.5, 50]).interval
+    assert figures(rows["gamma=0.3"]) == pytest.approx([2, 325 / 6, 175 / 6, *interval], abs=1e-4)
+    assert [rows["gamma=0.3"][name] for name in ("gamma", "baseline", "cases")] == ["0.3", "no DAR", "3"]
+
+
+def test_runs_given_by_name_are_pooled_and_labelled_like_the_sweep(study, grid):
+    names = [f"grid-{value}-s{seed}" for seed in (0, 1) for value in ("off", 0.1, 0.3)]
+    assert study.compare(*names) == study.compare("grid")
+
+
+def test_every_format_has_the_rows_and_says_that_the_best_is_flattered(study, grid):
+    expected = {
+        "table": "gamma=0.1 2 50.00 +25.00 [+25.00, +25.00]",
+        "markdown": "| gamma=0.1 | 2 | 50.00 | +25.00 | [+25.00, +25.00] |",
+        "latex": r"gamma=0.1 & $2$ & $50.00$ & $+25.00$ & $[+25.00, +25.00]$ \\",
+        "csv": "gamma=0.1,0.1,2,3,50.0000,25.0000,25.0000,25.0000,no DAR,grid-0.1-s0 grid-0.1-s1",
+    }
+    for table_format, row in expected.items():
+        finished = study.dar("compare", "grid", "--format", table_format)
+        assert row in " ".join(finished.out.split())
+        assert "The best of 2 variants is flattered" in (finished.err if table_format == "csv" else finished.out)
+
+
+def test_what_is_unjudged_or_missing_is_left_out_and_said(study, grid):
+    shutil.rmtree(study.folder / "outputs/eval_res/grid-0.3-s1")
+    (study.folder / "outputs/generations/grid-0.1-s0/cases/c2.png").unlink()
+    study.evaluate("grid-0.1-s0")
+    row, finished = study.compare("grid")["gamma=0.3"], study.dar("compare", "grid")
+    assert [row[name] for name in ("seeds", "cases", "score")] == ["1", "2", "50.0000"]
+    assert "gamma=0.3 has other seeds (0) than its baseline (0, 1)" in finished.out
+    assert "left out: grid-0.3-s1" in finished.err and "leaves out 1 case" in finished.err
+
+
+def test_a_varied_setting_has_a_baseline_for_each_value(study):
+    study.add_sweep(
+        {"steps": [2, 3], "gamma": [0.1, 0.2]}, [0], lambda values, _: [values["steps"] + len(values) - 1] * 3
+    )
+    study.evaluate("grid")
+    rows = study.compare("grid")
+    assert [(label, row["baseline"], row["difference"]) for label, row in rows.items()][2:5] == [
+        ("steps=2, gamma=0.2", "no DAR, steps=2", "25.0000"),
+        ("no DAR, steps=3", "", ""),
+        ("steps=3, gamma=0.1", "no DAR, steps=3", "25.0000"),
+    ]
+    assert "DAR's options" not in study.dar("compare", "grid").out
+    (axes,) = draw_plot(compare_variants(study.suite, ["grid"])).axes
+    (dashed,) = [line for line in axes.lines if line.get_label() == "no DAR"]
+    assert dashed.get_xydata().tolist() == [[2, 50], [3, 75]]
+
+
+def test_labels_name_what_differs_and_other_causes_are_noted(study):
+    study.add_run("off", [0, 1, 2])
+    study.add_run("early", [1, 1, 2], dar={"layers": [0, 1, 2]})
+    study.add_run("long", [2, 1, 2], dar={}, steps=8)
+    study.add_run("again", [2, 1, 2], dar={}, steps=8)
+    study.add_run("theirs", [0, 0, 0])
+    for path in study.folder.glob("outputs/generations/theirs/*/*.png"):
+        Image.new("L", (8, 8)).save(path)
+    study.evaluate("--all")
+    names = ["off", "early", "long", "again", "theirs"]
+    labels = ["steps=4, layers=0-2", "steps=8, layers=all (long)", "steps=8, layers=all (again)", "theirs"]
+    assert list(study.compare(*names)) == ["no DAR, steps=4", *labels]
+    assert "off and long differ in more than DAR's options: steps (4 and 8)" in study.dar("compare", *names).out
+    (axes,) = draw_plot(compare_variants(study.suite, names)).axes
+    assert [label.get_text() for label in axes.get_xticklabels()] == labels
+
+
+def test_the_plot_shows_the_tables_figures(study, grid):
+    ablation = compare_variants(study.suite, ["grid"])
+    (axes,) = draw_plot(ablation).axes
+    points, _, (bars,) = axes.containers[0].lines
+    assert (axes.get_xlabel(), points.get_xydata().tolist()) == ("gamma", [[0.1, 50], [0.3, pytest.approx(325 / 6)]])
+    for bar, variant in zip(bars.get_segments(), ablation.variants[1:], strict=True):
+        assert bar[:, 1] - 25 == pytest.approx(variant.difference.interval)
+    assert [line.get_ydata()[0] for line in axes.lines if line.get_label() == "no DAR"] == [25]
+
+
+def test_the_plot_is_written_in_three_formats_and_for_two_runs(study, grid):
+    two_runs = ["grid-off-s0", "grid-0.1-s0"]
+    for names, file, start in [
+        (["grid"], "a.PNG", b"\x89PNG"),
+        (["grid"], "a.pdf", b"%PDF"),
+        (two_runs, "new/a.svg", b"<?xml"),
+    ]:
+        finished = study.dar("compare", *names, "--plot", study.folder / file)
+        assert (study.folder / file).read_bytes().startswith(start)
+        assert finished.out == study.dar("compare", *names).out
+
+
+def test_what_cannot_be_compared_is_refused(study):
+    def refusal(*arguments):
+        finished = study.dar("compare", *arguments)
+        assert (finished.status, finished.out) == (2, "")
+        return finished.err
+
+    study.add_sweep({"gamma": [0.1]}, [0, 1, 2], lambda values, seed: [1])
+    assert "Run `dar evaluate grid` first" in refusal("grid")
+    study.evaluate("grid")
+    assert "is not a sweep" in refusal("grid-off-s0")
+    assert "differs in more than its seed" in refusal("grid-off-s0", "grid-off-s1", "grid-off-s2")
+    assert ".png, .pdf or .svg" in refusal("grid", "--plot", study.folder / "a.jpg")
+    edit(study.folder / "outputs/generations/grid.sweep.json", '"version": 1', '"version": 2')
+    assert "Upgrade dar" in refusal("grid")
