@@ -8,6 +8,7 @@ from dar.errors import DARError
 from dar.layout import Layout, Span
 
 if TYPE_CHECKING:
+    from dar.evaluation.api import evaluate, scores
     from dar.models import load
     from dar.patches import Handle, OmniGen2Processor, apply, register_host, remove
     from dar.rule import attention_bias, rebalance
@@ -25,10 +26,12 @@ __all__ = [
     "Trace",
     "apply",
     "attention_bias",
+    "evaluate",
     "load",
     "rebalance",
     "register_host",
     "remove",
+    "scores",
 ]
 
 # Imported on first use, so that `import dar` and the evaluator never load torch.
@@ -38,10 +41,12 @@ _LAZY = {
     "Trace": "dar.trace",
     "apply": "dar.patches",
     "attention_bias": "dar.rule",
+    "evaluate": "dar.evaluation.api",
     "load": "dar.models",
     "rebalance": "dar.rule",
     "register_host": "dar.patches",
     "remove": "dar.patches",
+    "scores": "dar.evaluation.api",
 }
 
 
