@@ -1,7 +1,8 @@
-"""Times the MICON-Bench commands, start-up included, against a judge on loopback that takes a fixed time to reply.
+"""Times the evaluating commands, start-up included, against a judge on loopback that takes a fixed time to reply.
 
 python benchmarks/judge.py speed   # one request at a time against many
 python benchmarks/judge.py scale   # time and peak memory as the number of cases grows
+python benchmarks/judge.py table   # the same for a sweep over a table of own cases
 python benchmarks/judge.py report  # building the page for two runs of large pictures
 """
 
@@ -23,7 +24,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from dar.records import save_picture
+from dar.suites import open_suite
 from dar.suites.micon.rubric import STORY, TASKS
+from dar.suites.sweeps import Sweep, SweepRun
 from dar.trace import RECORD, TRACE_SUFFIX, ReferenceMap, Trace
 
 PUBLISHED_CASES = (200, 200, 240, 100, 200, 103)
@@ -46,7 +50,7 @@ def judge(delay: float) -> Iterator[str]:
         def do_POST(self) -> None:
             due = time.monotonic() + delay
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            ids = re.findall(r"[A-G]_check_\d", request["messages"][-1]["content"][0]["text"])
+            ids = re.findall(r"[A-G]_check_\d|Q\d+", request["messages"][-1]["content"][0]["text"])
             passes = {id_: {"pass": int(draw.random() < 0.85)} for id_ in ids}
             reply = {"checkpoint_results": passes, "rationale_short": "Drawn by lot."} if ids else {"score": 7}
             body = json.dumps({"choices": [{"message": {"content": json.dumps(reply)}}]}).encode()
@@ -111,8 +115,37 @@ def write_project(root: Path, cases: int, side: int, endpoint: str) -> None:
     write(f"data/{STORY}/simple_candidate_template.json", {"cases": stories})
 
 
+def write_sweep(root: Path, cases: int, side: int) -> Path:
+    """A baseline and two variants. Each case has its own questions and strengths, which is the most to keep."""
+    table = root / "cases.csv"
+    rows = [f"Scene {n},a.png,a.png,{1 + n / cases},Is it {n}?,Is it sharp?,Is it lit?" for n in range(cases)]
+    table.write_text("\n".join(["prompt,ref1,ref2,strength1,question1,question2,question3", *rows]))
+    (root / "a.png").write_bytes(picture(side))
+    suite, image = open_suite(cases=table), Image.open(root / "a.png")
+    runs = [SweepRun(name=f"g{gamma}", seed=0, values={"gamma": gamma}, baseline="off") for gamma in (0.1, 0.2)]
+    runs.insert(0, SweepRun(name="off", seed=0, values={}))
+    for run in runs:
+        for case in suite.read_cases()[0]:
+            record = {"run_seed": 0, "dar": run.values or None, "steering": {"strength": case.strength}}
+            save_picture(suite.project.generation_path(run.name, case), image, record | {"prompt": case.prompt})
+    Sweep(name="grid", vary=["gamma"], runs=runs).write(suite.project)
+    return table
+
+
+def measure_sweep(root: Path, table: Path, endpoint: str) -> None:
+    sweep = ("grid", "--cases", table)
+    measure(root, "evaluate three runs", "evaluate", *sweep, "--judge-url", endpoint, "--judge-model", "lot")
+    measure(root, "compare, with a plot", "compare", *sweep, "--plot", root / "plot.png")
+    measure(root, "report of two runs", "report", "off", "g0.1", "--cases", table, "--out", root / "report.html")
+    measure_python("dar.scores", "-c", f"import dar; dar.scores('grid', cases={str(table)!r})")
+
+
 def measure(root: Path, title: str, *arguments: object) -> float:
-    command = [sys.executable, "-m", "dar", *map(str, arguments), "--root", str(root)]
+    return measure_python(title, "-m", "dar", *arguments, "--root", root)
+
+
+def measure_python(title: str, *arguments: object) -> float:
+    command = [sys.executable, *map(str, arguments)]
     finished = subprocess.run([sys.executable, "-c", METER, *command], capture_output=True, text=True)
     if finished.returncode:
         sys.exit(finished.stderr)
@@ -124,6 +157,7 @@ def measure(root: Path, title: str, *arguments: object) -> float:
 
 def main() -> None:
     defaults = {"speed": ([240], 0.5, 128), "scale": ([1000, 10000], 0, 32), "report": ([1043], 0, 1024)}
+    defaults["table"] = defaults["scale"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=defaults, nargs="?", default="speed")
     parser.add_argument("--cases", type=int, nargs="+")
@@ -136,8 +170,11 @@ def main() -> None:
     for cases in options.cases or counts:
         with tempfile.TemporaryDirectory() as folder, judge(delay) as endpoint:
             root = Path(folder)
-            write_project(root, cases, side, endpoint)
             print(f"{cases} cases, {side} px pictures, {delay} s a reply, {os.cpu_count()} cores", flush=True)
+            if options.what == "table":
+                measure_sweep(root, write_sweep(root, cases, side), endpoint)
+                continue
+            write_project(root, cases, side, endpoint)
             fast = measure(root, f"evaluate, {options.concurrency} at once", "evaluate", "on", *parallel)
             measure(root, "evaluate again", "evaluate", "on", *parallel)
             if options.what == "speed":

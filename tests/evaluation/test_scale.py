@@ -7,8 +7,12 @@ import tracemalloc
 
 import pytest
 
+import dar
+from dar.evaluation.ablation import compare_variants
 from dar.evaluation.comparison import compare_runs
-from dar.evaluation.storage import RunResults, load_results
+from dar.evaluation.results import CaseResult
+from dar.evaluation.storage import RunResults, load_results, write_results
+from dar.suites.base import Verdict
 from tests.bench import OBJECT, scored
 from tests.judge.server import verdict
 
@@ -56,3 +60,22 @@ def test_only_the_pictures_in_flight_are_in_memory(bench, judge):
     finished, peak = peak_memory(lambda: bench.evaluate("--concurrency", 2))
     assert "41 requests sent" in finished.out
     assert peak < 15e6  # Kept, the 41 encoded references would take 27 MB.
+
+
+def test_each_further_row_of_a_table_costs_the_same_to_read_and_compare(study):
+    def calls(count):
+        study.write_table(count)
+        suite, names = study.suite, [f"{name}{count}" for name in "abc"]
+        readings = {"checkpoints": Verdict(passes={"Q1": True})}
+        for name in names:
+            results = [CaseResult.scored(suite, case.key, readings) for case in suite.read_cases()[0]]
+            for number, result in enumerate(results):
+                result.setup = {"seed": 0, "dar": {"scope": name}, "steering": {"strength": [number]}}
+            write_results(suite, name, results)
+        with cProfile.Profile() as profile:
+            compare_variants(study.suite, names)
+            dar.scores(*names, cases=study.file)
+        return pstats.Stats(profile).total_calls
+
+    _, few, more, most = map(calls, (5, 60, 120, 360))
+    assert (most - more) / 240 == pytest.approx((more - few) / 60, rel=0.02)
