@@ -9,6 +9,7 @@ from dar.layout import Layout, Span
 
 if TYPE_CHECKING:
     from dar.evaluation.api import evaluate, scores
+    from dar.generation.api import generate
     from dar.models import load
     from dar.patches import Handle, OmniGen2Processor, apply, register_host, remove
     from dar.rule import attention_bias, rebalance
@@ -27,6 +28,7 @@ __all__ = [
     "apply",
     "attention_bias",
     "evaluate",
+    "generate",
     "load",
     "rebalance",
     "register_host",
@@ -42,6 +44,7 @@ _LAZY = {
     "apply": "dar.patches",
     "attention_bias": "dar.rule",
     "evaluate": "dar.evaluation.api",
+    "generate": "dar.generation.api",
     "load": "dar.models",
     "rebalance": "dar.rule",
     "register_host": "dar.patches",

@@ -76,7 +76,12 @@ def differences(
         if name == ("model" if "model_fingerprint" in stored else "model_fingerprint"):
             continue  # A model is known by its content, but in version 1 only by its path.
         old = stored.get(name, defaults.get(name))
-        if isinstance(old, dict) and isinstance(value, dict):
+        if name == "weighting" and old and value and old != value and old["name"] == value["name"]:
+            yield f"the file of the weighting {value['name']} has changed"
+        elif name == "masks" and old and len(old) == len(value):
+            changed = (number for number, pair in enumerate(zip(old, value, strict=True), 1) if pair[0] != pair[1])
+            yield from (f"the mask of image {number} has changed" for number in changed)
+        elif isinstance(old, dict) and isinstance(value, dict):
             yield from differences(old, value, defaults.get(name))
         elif old != value and name == "model_fingerprint":
             yield f"the weights or configs in {wanted['model']} are not the ones that it was made with"
@@ -105,9 +110,9 @@ def _was_unguided(then: dict[str, Any], now: dict[str, Any]) -> bool:
 
 
 def _short(name: str, value: Any) -> str:
-    if name == "dar":
+    if name in ("dar", "steering"):
         return "on" if value else "off"
-    text = repr(value)
+    text = repr(value["name"] if name == "weighting" and value else value)
     return text if len(text) <= 80 else f"{text[:38]}...{text[-38:]}"
 
 

@@ -18,16 +18,17 @@ from dar.cli.evaluate import evaluate
 from dar.cli.generate import generate
 from dar.cli.options import Command
 from dar.cli.report import report
+from dar.cli.sweep import sweep
 from dar.errors import DARError, printable
 
 app = typer.Typer(
-    help="Dynamic Attention Rebalancing: generate with it, and measure it on MICON-Bench.",
+    help="Dynamic Attention Rebalancing: generate with it, and measure it on your own cases or MICON-Bench.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # Its tracebacks can show local variables, API keys among them.
     rich_markup_mode=None,
 )
-for command in (demo, generate, evaluate, compare, report):
+for command in (demo, generate, sweep, evaluate, compare, report):
     app.command(cls=Command)(command)
 
 _LIBRARIES = ("torch", "triton", "diffusers", "transformers", "accelerate", "torchao", "flash-attn", "pillow", "openai")

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dar.cli.options import AllowOutsideRefs, Cases, Root
-from dar.cli.printing import print_table, progress_bar, warn
+from dar.cli.printing import print_table, warn
 from dar.errors import InputError, printable
+from dar.progress import progress_bar
 from dar.text import by_similar_cause, counted
 
 if TYPE_CHECKING:

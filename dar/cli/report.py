@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from dar.cli.options import AllowOutsideRefs, Cases, Root
-from dar.cli.printing import progress_bar
 from dar.errors import printable
+from dar.progress import progress_bar
 
 
 def report(

@@ -14,6 +14,7 @@ from dar.models.attention import kernels_used
 from dar.patches import backend_used
 
 _RECORD_BYTES = 1500
+_SIDE = 1024
 
 
 @dataclass(frozen=True)
@@ -56,24 +57,27 @@ def estimate(model: LoadedModel, plan: Plan) -> Estimate:
     """Loads the model and makes one picture in two steps. Writes nothing."""
 
     def size(job: Job) -> tuple[int, ...]:
-        """The models scale a reference down to about a megapixel."""
-        pixels = sum(min(height * width, 1024**2) for height, width in map(plan.sizes.__getitem__, job.references))
-        return pixels, plan.runs[job.run].config is not None, len(job.prompt)
+        """The models scale a reference down to about a megapixel, and by default make a picture of that size."""
+        run = job.options(plan.runs)
+        pixels = sum(min(height * width, _SIDE**2) for height, width in map(plan.sizes.__getitem__, job.references))
+        height, width = (run.settings.get(side) or defaults.get(side) or _SIDE for side in ("height", "width"))
+        return pixels + int(height) * int(width), run.config is not None, len(job.prompt)
 
-    adapter, device, job = model.adapter, model.device, max(plan.jobs, key=size)
-    run, references = plan.runs[job.run], job.open_references()
+    adapter, device, defaults = model.adapter, model.device, model.adapter.settings({})
+    job = max(plan.jobs, key=size)
+    run = job.options(plan.runs)
+    references, steering = job.read(run)
     trial = replace(
         run,
         settings=adapter.with_steps(adapter.settings(run.settings), 2),
         config=run.config and replace(run.config, interval=(0, 1)),  # Two steps could miss a narrow one.
     )
     model.load()
-    for each in (*plan.runs.values(), trial):
-        model.patch(each.config)
+    model.try_patches((*plan.runs.values(), trial))
     start = time.perf_counter()
     try:
         with _StepWatch(device) as watch:
-            picture, trace, _ = model.generate(trial, job.prompt, references, job.seed, watch.after_step)
+            picture, trace, _ = model.generate(trial, job.prompt, references, job.seed, steering, watch.after_step)
     except Exception as error:
         raise DARError(f"The dry run failed on {job.label}: {why_failed(error)}") from error
     besides_steps = max(0, time.perf_counter() - start - watch.own_seconds - 2 * watch.seconds)
@@ -84,12 +88,13 @@ def estimate(model: LoadedModel, plan: Plan) -> Estimate:
     disk_bytes = count * (picture.width * picture.height * 3 // 2 + _RECORD_BYTES)
     if trace is not None:
         disk_bytes += steps * trace.records.nbytes // 2 + count * sum(2 * one.score.nbytes for one in trace.maps)
+    handle = model.handle if run.config else None
     return Estimate(
         case=job.label,
         device=f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device),
         dtype=model.identity(run)["dtype"],
         attention=", ".join(watch.kernels) or "unknown",
-        backend=(backend_used(model.handle) or "none, since there are no references") if model.handle else "off",
+        backend=(backend_used(handle) or "none, since there are no references") if handle else "off",
         step_seconds=watch.seconds,
         cost=model.cost(seconds / count),
         seconds=seconds,

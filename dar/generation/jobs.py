@@ -2,22 +2,26 @@
 
 import errno
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from dar.errors import DARError, NotAppliedError
+from dar.errors import DARError, InputError, NotAppliedError
 from dar.generation.model import OUT_OF_MEMORY, Generated, LoadedModel, is_out_of_memory
-from dar.generation.options import Runs
+from dar.generation.options import RunOptions, Runs
 from dar.images import open_picture
 from dar.records import pixel_hash, save_picture
+from dar.steering import Steering
+from dar.suites import Case
 from dar.trace import TRACE_SUFFIX
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
+SIZE_SETTINGS = ("height", "width", "align_res")  # The settings that a case may have its own values of.
 
 
 @dataclass(frozen=True)
@@ -27,16 +31,53 @@ class Job:
     run: str
     label: str
     prompt: str
-    references: list[str]
+    references: Sequence[str]
     seed: int
     out: str
+    own: dict[str, Any]  # The case's own strength, masks and settings.
 
-    def open_references(self) -> list[Image.Image]:
-        return [open_picture(path) for path in self.references]
+    def options(self, runs: Runs) -> RunOptions:
+        """The run's options, with the case's own laid over them."""
+        run, own = runs[self.run], self.own
+        if not own:
+            return run
+        return replace(
+            run,
+            settings={**run.settings, **own["settings"]},
+            strength=own["strength"] or run.strength,
+            masks=[mine or shared for mine, shared in zip_longest(own["masks"], run.masks)],
+        )
+
+    def read(self, run: RunOptions) -> tuple[list[Image.Image], Steering | None]:
+        references = [open_picture(path) for path in self.references]
+        return references, read_steering(run, [(picture.height, picture.width) for picture in references])
 
     def inputs(self, hash_of: Callable[[str], str]) -> dict[str, Any]:
         """Its part of the picture's record."""
         return {"prompt": self.prompt, "seed": self.seed, "references": list(map(hash_of, self.references))}
+
+
+def own_options(case: Case, can_align: bool) -> dict[str, Any]:
+    """`Job.own`. `can_align` says that the model has `align_res`, which gives a picture its one reference's size."""
+    settings: dict[str, Any] = {name: side for name in ("height", "width") if (side := getattr(case, name))}
+    if settings and can_align and len(case.references) == 1:
+        settings["align_res"] = False
+    own = {"settings": settings, "strength": case.strength, "masks": [one and str(one) for one in case.masks or ()]}
+    return own if any(own.values()) else {}
+
+
+def read_steering(run: RunOptions, sizes: Sequence[tuple[int, int]]) -> Steering | None:
+    """For references of these sizes; None if it would change nothing. Equal effects get equal records."""
+    if run.strength is None and not run.masks:
+        return None
+    if any(run.masks[len(sizes) :]):
+        number = max(number for number, mask in enumerate(run.masks, 1) if mask)
+        raise InputError(f"There is a mask for image {number}, but no such reference: there are {len(sizes)}.")
+    Steering.parse(run.strength).check(sizes)
+    masks = [*run.masks, *[None] * len(sizes)][: len(sizes)]
+    steering = Steering.parse(run.strength or [1] * len(sizes), masks, run.outside if any(masks) else 0.0)
+    steering.check(sizes)
+    return None if steering.neutral else steering
 
 
 def run_jobs(model: LoadedModel, runs: Runs, jobs: Iterator[Job], finished: Callable[[Job, str | None], None]) -> None:
@@ -47,14 +88,15 @@ def run_jobs(model: LoadedModel, runs: Runs, jobs: Iterator[Job], finished: Call
     given_up: set[str] = set()
     disk_full = False
 
-    def read_next() -> tuple[Job, Future[list[Image.Image]]] | None:
+    def read_next() -> tuple[Job, Future[tuple[list[Image.Image], Steering | None]]] | None:
         job = next((job for job in jobs if job.run not in given_up), None)
-        return (job, reader.submit(job.open_references)) if job else None
+        return (job, reader.submit(job.read, job.options(runs))) if job else None
 
-    def save(job: Job, references: list[Image.Image], generated: Generated) -> None:
+    def save(job: Job, references: list[Image.Image], steering: Steering | None, generated: Generated) -> None:
         nonlocal disk_full
         hashes = dict(zip(job.references, map(pixel_hash, references), strict=True))
-        record = job.inputs(hashes.__getitem__) | model.identity(runs[job.run]) | {"device": model.device.type}
+        record = job.inputs(hashes.__getitem__) | model.identity(job.options(runs))
+        record |= {"steering": steering and steering.record(), "device": model.device.type}
         try:
             _save(Path(job.out), generated, record)
         except Exception as error:
@@ -70,14 +112,14 @@ def run_jobs(model: LoadedModel, runs: Runs, jobs: Iterator[Job], finished: Call
             if job.run in given_up:
                 continue
             try:
-                references = reading.result()
-                generated = model.generate(runs[job.run], job.prompt, references, job.seed)
+                references, steering = reading.result()
+                generated = model.generate(job.options(runs), job.prompt, references, job.seed, steering)
             except Exception as error:  # One case must not cost the other thousand.
                 why = why_failed(error)
                 if isinstance(error, NotAppliedError):
                     given_up.add(job.run)
             else:
-                earlier, saving = saving, writer.submit(save, job, references, generated)
+                earlier, saving = saving, writer.submit(save, job, references, steering, generated)
                 # A slow disk holds back one picture, not all of them. The first shows whether the disk works.
                 (earlier or saving).result()
                 continue

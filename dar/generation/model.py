@@ -6,8 +6,8 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,12 +15,18 @@ import torch
 from PIL import Image
 
 from dar.config import Config
-from dar.errors import NotAppliedError, UnsupportedError
-from dar.generation.options import LoadOptions, RunOptions
-from dar.models.adapters import adapter_for
+from dar.errors import InputError, NotAppliedError, UnsupportedError
+from dar.generation.options import DAR_OPTIONS, STEERING_OPTIONS, LoadOptions, RunOptions
+from dar.models.adapters import adapter_for, adapter_of
+from dar.models.arguments import check_text
 from dar.models.checkpoints import fingerprint, local_folder
+from dar.models.digest import digest_in_memory
 from dar.patches import EmptyIntervalWarning, Handle, apply
+from dar.patches.base import transformer_of
+from dar.patches.handle import patch_on
+from dar.steering import Steering
 from dar.trace import Trace
+from dar.weightings import config_record
 
 OUT_OF_MEMORY = (
     "out of memory. Try --offload model, then --offload group or --quantize int8; "
@@ -44,31 +50,66 @@ class Cost(NamedTuple):
 
 
 class LoadedModel:
-    """Making one checks the options and reads no weights, so that cases can be checked first. `load` reads them."""
+    """Making one checks the options and reads no weights, so that cases can be checked first. `load` reads them.
+
+    As a context manager, it leaves a pipeline that the user loaded as it was found.
+    """
 
     def __init__(self, options: LoadOptions) -> None:
-        self.name = options.model
-        self.adapter = adapter_for(**vars(dataclasses.replace(options, device=_own_device(options.device))))
+        if isinstance(options.model, str | os.PathLike):
+            self.adapter = adapter_for(**vars(dataclasses.replace(options, device=_own_device(options.device))))
+        else:
+            self.adapter = adapter_of(options.model)
+            if options != LoadOptions(options.model):
+                raise InputError("The pipeline is already loaded. Give device, dtype and the like to dar.load instead.")
+            if patch_on(transformer_of(options.model)):
+                raise InputError("The pipeline already has DAR on it. Call dar.remove(pipe), and give its options.")
+        source = self.adapter.model
+        self.name = str(local_folder(source) or source) if source else self.adapter.kind
         self.device = self.adapter.placement.device
         self.pipeline: Any = None
         self.handle: Handle | None = None
         self._load_seconds = 0.0
+        self._progress_bar = dict(getattr(self.adapter.loaded, "_progress_bar_config", {}))
+
+    def __enter__(self) -> "LoadedModel":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.patch(None)
+        if self.adapter.loaded is not None:
+            self.adapter.loaded.set_progress_bar_config(**self._progress_bar)
 
     @cached_property
     def _fingerprint(self) -> str:
-        return fingerprint(self.name)
+        """That of the checkpoint's files, unless a loaded pipeline may differ from them, as it does with a LoRA."""
+        loaded = self.adapter.loaded
+        if loaded is not None and (digest := digest_in_memory(loaded)) != getattr(loaded, "digest_at_load", None):
+            return digest
+        return fingerprint(self.adapter.model)
+
+    def require_known(self, names: Iterable[str]) -> None:
+        """For where DAR's options and the model's settings are given side by side."""
+        settings = self.adapter.settings({})
+        if unknown := [name for name in names if name not in (*DAR_OPTIONS, *STEERING_OPTIONS, *settings)]:
+            raise InputError(
+                f"{unknown[0]} is not an option of DAR ({', '.join(DAR_OPTIONS + STEERING_OPTIONS)}) "
+                f"or a setting of the model ({', '.join(settings)})."
+            )
 
     def identity(self, run: RunOptions) -> dict[str, Any]:
         """What decides a run's pictures. The device, offload, compilation and kernels change rounding only."""
         settings = self.adapter.settings(run.settings)  # First, since the fingerprint may need a download.
+        for text in (value for value in settings.values() if isinstance(value, str)):
+            check_text(text)
         identity = {
-            "model": str(local_folder(self.name) or self.name),
+            "model": self.name,
             "model_fingerprint": self._fingerprint,
             "runtime": self.adapter.runtime,
             "dtype": str(self.adapter.placement.dtype).removeprefix("torch."),
             "quantize": self.adapter.placement.quantize,
             "run_seed": run.seed,
-            "dar": run.config and {k: v for k, v in dataclasses.asdict(run.config).items() if k != "backend"},
+            "dar": run.config and {k: v for k, v in config_record(run.config).items() if k != "backend"},
             "settings": settings,
         }
         return json.loads(json.dumps(identity))  # As it will read back from a file.
@@ -87,6 +128,7 @@ class LoadedModel:
             raise
         if hasattr(self.pipeline, "set_progress_bar_config"):
             self.pipeline.set_progress_bar_config(disable=not show_steps)
+        warnings.simplefilter("ignore", EmptyIntervalWarning)  # `generate` makes it an error.
         self._load_seconds = time.perf_counter() - start
 
     def patch(self, config: Config | None) -> Handle | None:
@@ -98,20 +140,31 @@ class LoadedModel:
             self.handle = apply(self.pipeline, config)
         return self.handle
 
+    def try_patches(self, runs: Iterable[RunOptions]) -> None:
+        """Raises if the model cannot take a run's options, such as a layer that it lacks."""
+        for config in dict.fromkeys(run.config for run in runs):
+            self.patch(config)
+
     def generate(
         self,
         run: RunOptions,
         prompt: str,
         references: list[Image.Image],
         seed: int,
+        steering: Steering | None = None,
         on_step: Callable[[], None] | None = None,
     ) -> Generated:
-        handle, settings = self.patch(run.config), self.adapter.settings(run.settings)
+        settings = self.adapter.settings(run.settings)
+        handle = self.patch(run.config or (Config(gamma=0) if steering else None))  # At gamma 0, steering acts alone.
         calls_before = handle.calls if handle else 0
-        warnings.simplefilter("ignore", EmptyIntervalWarning)  # Here it is an error.
         torch.manual_seed(seed)  # Upstream OmniGen2 and some diffusers pipelines sample references from this one.
         generator = torch.Generator().manual_seed(seed)
-        with handle.trace() if handle and references and run.trace else nullcontext() as trace:
+        with ExitStack() as blocks:
+            trace = blocks.enter_context(handle.trace()) if handle and references and run.trace else None
+            if handle and steering:
+                if self.adapter.side_by_side:
+                    steering = steering.side_by_side([(picture.height, picture.width) for picture in references])
+                blocks.enter_context(handle.steer(**steering.arguments))
             picture = self.adapter.generate(self.pipeline, prompt, references, generator, settings, on_step)
         calls = handle.calls - calls_before if handle else 0
         if handle and references and not calls:
@@ -119,7 +172,7 @@ class LoadedModel:
                 f"DAR acted in no attention call: no step falls in the interval {handle.config.interval}. "
                 "Widen it, or use --no-dar."
             )
-        return Generated(picture, trace, calls)
+        return Generated(picture, trace, calls if run.config else 0)
 
     def recover(self) -> None:
         """Frees what a failed case left on the device."""

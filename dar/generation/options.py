@@ -2,17 +2,20 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from dar.config import Config
+from dar.config import Config, with_options
 from dar.errors import InputError
+
+DAR_OPTIONS = tuple(option.name for option in fields(Config))
+STEERING_OPTIONS = ("strength", "outside")
 
 
 @dataclass(frozen=True)
 class LoadOptions:
-    model: str
+    model: Any  # A folder, a hub id or a loaded pipeline.
     upstream: Path | None = None
     device: str | None = None
     dtype: str | None = None
@@ -24,16 +27,35 @@ class LoadOptions:
 
 @dataclass(frozen=True)
 class RunOptions:
-    config: Config | None = field(default_factory=Config)  # None turns DAR off.
+    """A case's own strengths, masks and size come before these."""
+
+    config: Config | None = field(default_factory=Config)  # None turns DAR off, and leaves steering on.
     settings: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0
     trace: bool = False
+    strength: Sequence[float] | None = None
+    masks: Sequence[str | None] = ()  # Paths, from the first reference to the last that has a mask.
+    outside: float = 0.0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.seed < 2**63:
-            raise InputError(f"The seed must be from 0 to 2**63 - 1, not {self.seed}.")
+        if not isinstance(self.seed, int) or not 0 <= self.seed < 2**63:
+            raise InputError(f"The seed must be a whole number from 0 to 2**63 - 1, not {self.seed!r}.")
         if self.trace and self.config is None:
             raise InputError("--trace records what DAR does. To see the model's own attention, use --gamma 0.")
+        if self.strength is not None or self.outside != 0:
+            from dar.steering import Steering  # It imports NumPy, which `dar --help` does without.
+
+            object.__setattr__(self, "strength", Steering.parse(self.strength, None, self.outside).strength)
+
+    def with_values(self, values: Mapping[str, Any]) -> "RunOptions":
+        """Each name is an option of DAR or of steering, or else a setting of the model."""
+        of_dar = {name: value for name, value in values.items() if name in DAR_OPTIONS}
+        of_steering = {name: value for name, value in values.items() if name in STEERING_OPTIONS}
+        settings = {name: value for name, value in values.items() if name not in of_dar | of_steering}
+        config = with_options(self.config, of_dar)
+        if self.config is None and config != Config():
+            raise InputError("--no-dar turns DAR off, so its options would do nothing. Leave out one or the other.")
+        return replace(self, config=self.config and config, settings={**self.settings, **settings}, **of_steering)
 
     def seed_for(self, task: str, case_id: str) -> int:
         """Depends on nothing else, so that runs with and without DAR start each case from the same noise."""
@@ -52,3 +74,7 @@ class Selection:
     limit: int | None = None  # For each task.
     skip_invalid: bool = False
     overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if self.limit is not None and (not isinstance(self.limit, int) or self.limit < 1):
+            raise InputError(f"limit must be a whole number of at least 1, not {self.limit!r}.")

@@ -2,21 +2,25 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from dar.errors import InputError, bullets, by_cause
 from dar.files import require_writable
-from dar.generation.jobs import Job
+from dar.generation.jobs import SIZE_SETTINGS, Job, own_options, read_steering
 from dar.generation.model import LoadedModel
 from dar.generation.options import RunOptions, Runs, Selection
 from dar.generation.run_folder import has_trace, pictures_in, written_at
 from dar.images import open_picture
+from dar.models.arguments import check_text
 from dar.records import is_damaged, pixel_hash, read_record, why_outdated
-from dar.suites import Case, Suite
+from dar.suites import Case, CaseKey, Suite
+from dar.suites.sweeps import Sweep
+from dar.text import counted
 
 
 @dataclass
@@ -30,39 +34,69 @@ class Plan:
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)  # Of each reference, as (height, width).
 
 
-class _References:
-    """Opens each reference once, however many cases and runs use it, and keeps no pixels."""
+class _Inputs:
+    """Opens the jobs' references and masks, once for all the cases and runs that share them, and keeps no pixels."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    def __init__(self, model: LoadedModel, runs: Runs, jobs: Sequence[Job]) -> None:
+        self._model, self._runs = model, runs
         self.sizes: dict[str, tuple[int, int]] = {}
-        self.hashes: dict[str, str] = {}
-        self.errors: dict[str, str] = {}
+        self._hashes: dict[str, str] = {}
+        self._steering: dict[Hashable, dict[str, Any] | None] = {}
+        self._errors: dict[Hashable, str] = {}
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            list(pool.map(self._open, set(map(str, paths))))
+            list(pool.map(self._open, {path for job in jobs for path in job.references}))
+            distinct = {self._steering_key(job): job for job in jobs if self._readable(job)}
+            list(pool.map(self._steer, distinct, distinct.values()))
 
     def _open(self, path: str) -> None:
         try:
             picture = open_picture(path)
         except InputError as error:
-            self.errors[path] = str(error)
+            self._errors[path] = str(error)
         else:
-            self.sizes[path], self.hashes[path] = (picture.height, picture.width), pixel_hash(picture)
+            self.sizes[path], self._hashes[path] = (picture.height, picture.width), pixel_hash(picture)
 
-    def problems(self, job: Job, model: LoadedModel, settings: dict[str, Any]) -> list[str]:
-        problems = [
-            f"reference {n}: {self.errors[path]}" for n, path in enumerate(job.references, 1) if path in self.errors
-        ]
+    def _steer(self, key: Hashable, job: Job) -> None:
         try:
-            if not problems:
-                model.adapter.check(settings, [self.sizes[path] for path in job.references])
+            steering = read_steering(job.options(self._runs), self._sizes(job))
+        except InputError as error:
+            self._errors[key] = str(error)
+        else:
+            self._steering[key] = steering.record() if steering else None
+
+    def _readable(self, job: Job) -> bool:
+        return all(path in self.sizes for path in job.references)
+
+    def _sizes(self, job: Job) -> list[tuple[int, int]]:
+        return [self.sizes[path] for path in job.references]
+
+    def _steering_key(self, job: Job) -> Hashable:
+        run = job.options(self._runs)
+        return run.strength, tuple(run.masks), run.outside, *self._sizes(job)
+
+    def problems(self, job: Job) -> list[str]:
+        if not self._readable(job):
+            numbered = enumerate(job.references, 1)
+            return [f"reference {number}: {self._errors[path]}" for number, path in numbered if path in self._errors]
+        problems = [why] if (why := self._errors.get(self._steering_key(job))) else []
+        adapter = self._model.adapter
+        try:
+            check_text(job.prompt)
+            adapter.check(adapter.settings(job.options(self._runs).settings), self._sizes(job))
         except InputError as error:
             problems.append(str(error))
         return problems
 
-    def inputs(self, job: Job) -> dict[str, Any]:
-        """A reference that cannot be read is unknown, which is not the same as changed."""
-        known = all(path in self.hashes for path in job.references)
-        return job.inputs(self.hashes.__getitem__) if known else {"prompt": job.prompt}
+    def record(self, job: Job) -> dict[str, Any]:
+        """What the job's picture would say of itself. What cannot be read is left out: unknown is not changed."""
+        record: dict[str, Any] = {"prompt": job.prompt}
+        if self._readable(job):
+            record |= job.inputs(self._hashes.__getitem__)
+            if (key := self._steering_key(job)) in self._steering:
+                record["steering"] = self._steering[key]
+        with suppress(InputError):
+            record |= self._model.identity(job.options(self._runs))
+        return record
 
 
 def plan_picture(
@@ -70,77 +104,97 @@ def plan_picture(
 ) -> Plan:
     if out.suffix.lower() != ".png" or out.is_dir():
         raise InputError(f"--out must name a .png file, since that is where the record is kept, not {out}.")
-    job, references = Job("", out.name, prompt, list(map(str, paths)), run.seed, str(out)), _References(paths)
-    if problems := references.problems(job, model, model.adapter.settings(run.settings)):
+    runs, job = {"": run}, Job("", out.name, prompt, list(map(str, paths)), run.seed, str(out), {})
+    inputs = _Inputs(model, runs, [job])
+    if problems := inputs.problems(job):
         raise InputError(f"The picture cannot be made:{bullets(problems)}")
     require_writable(out.parent)
-    wanted = model.identity(run) | references.inputs(job)
+    wanted = model.identity(run) | inputs.record(job)
     in_the_way = out.exists() and not overwrite and not is_damaged(out)
     if in_the_way and (why := why_outdated(out, wanted, model.identity(RunOptions()), job.references)):
         raise InputError(f"{out} holds another picture: {why}. Choose another --out, or replace it with --overwrite.")
-    return Plan({"": run}, [job], sizes=references.sizes)
+    return Plan(runs, [job], sizes=inputs.sizes)
 
 
-def plan_runs(model: LoadedModel, suite: Suite, runs: Runs, selection: Selection) -> Plan:
-    for name in runs:
-        require_writable(suite.project.generation_folder(name))
+def plan_runs(model: LoadedModel, suite: Suite, runs: Runs, selection: Selection, sweep: Sweep | None = None) -> Plan:
+    identities = {name: model.identity(run) for name, run in runs.items()}
+    _check_names(suite, runs, sweep)
     cases, problems = suite.read_cases(selection.tasks)
     chosen = _first_of_each_task(cases, selection.limit)
     # All of a run's pictures are checked, not only the chosen ones: the evaluator would score a mixture as one run.
     existing = {name: pictures_in(suite.project.generation_folder(name)) for name in runs}
     others = {(path.parent.name, path.stem) for paths in existing.values() for path in paths} - chosen.keys()
     every = chosen | {case.key: case for case in (suite.read_cases()[0] if others else ()) if case.key in others}
-    references = _References(path for case in every.values() for path in case.references)
+    defaults = model.identity(RunOptions())
+    jobs = _jobs(suite, runs, every.values(), "align_res" in defaults["settings"])
+    inputs = _Inputs(model, runs, list(jobs.values()))
 
-    def job_for(name: str, case: Case) -> Job:
-        return Job(
-            run=name,
-            label=f"{case.task}/{case.id}" if len(runs) == 1 else f"{name}/{case.task}/{case.id}",
-            prompt=case.prompt.strip(),  # Whether it ends in a newline depends only on the YAML style.
-            references=list(map(str, case.references)),
-            seed=runs[name].seed_for(case.task, case.id),
-            out=str(suite.project.generation_path(name, case)),
-        )
-
-    found = {
-        (case.source, "the prompt is missing or empty."): key for key, case in chosen.items() if not case.prompt.strip()
-    }
-    for name, run in runs.items():
-        settings = model.adapter.settings(run.settings)
-        for key, case in chosen.items():
-            found |= {(case.source, why): key for why in references.problems(job_for(name, case), model, settings)}
+    # A case that one run cannot make is left out of all, so that they stay comparable.
+    found: dict[tuple[str, str], CaseKey] = {}
+    for key, case in chosen.items():
+        whys = [] if case.prompt.strip() else ["the prompt is missing or empty."]
+        whys += [why for name in runs for why in inputs.problems(jobs[name, key])]
+        found |= {(case.source, why): key for why in whys}
     invalid = set(found.values())
-    valid = [case for key, case in chosen.items() if key not in invalid]
-    plan = Plan(runs, skipped=by_cause([*problems, *found]), sizes=references.sizes)
+    valid = [key for key in chosen if key not in invalid]
+    plan = Plan(runs, skipped=by_cause([*problems, *found]), sizes=inputs.sizes)
     if plan.skipped and not (selection.skip_invalid and valid):
         advice = "Mend them" + (", or go on without those cases with --skip-invalid" if valid else "")
         raise InputError(f"Problems in the cases: {len(problems) + len(found)}. {advice}.{bullets(plan.skipped)}")
 
-    defaults = model.identity(RunOptions())
     for name, run in runs.items():
-        folder, identity = suite.project.generation_folder(name), model.identity(run)
-        jobs = {Path(job.out): job for job in (job_for(name, case) for case in every.values())}
-        wanted = {suite.project.generation_path(name, case): True for case in valid}
-        outdated, done = {}, set()
+        folder = suite.project.generation_folder(name)
+        known = {Path(jobs[name, key].out): jobs[name, key] for key in every}
+        missing = {Path(jobs[name, key].out): jobs[name, key] for key in valid}
+        # Of a picture whose case is gone, only what no case can override is compared.
+        settings = {key: value for key, value in identities[name]["settings"].items() if key not in SIZE_SETTINGS}
+        shared, outdated = identities[name] | {"settings": settings}, {}
         for path in existing[name]:
-            job = jobs.get(path)
-            if is_damaged(path) and (path in wanted or read_record(path) is None):
+            if is_damaged(path) and (path in missing or read_record(path) is None):
                 continue
-            inputs, paths = (references.inputs(job), job.references) if job else ({}, [])
-            if why := why_outdated(path, identity | inputs, defaults, paths):
+            wanted, paths = (shared | inputs.record(job), job.references) if (job := known.get(path)) else (shared, ())
+            if why := why_outdated(path, wanted, defaults, paths):
                 outdated[path] = why
-            elif path in wanted and (not (run.trace and paths) or has_trace(path)):
-                done.add(path)
-        if outdated and not selection.overwrite:
-            examples = by_cause([(str(path.relative_to(folder)), why) for path, why in outdated.items()], "picture")
-            raise InputError(
-                f"{folder} holds {len(outdated)} pictures that were made in another way. Choose another --name, or "
-                f"replace them with --overwrite.{bullets(examples[:5])}"
-            )
-        plan.jobs += [jobs[path] for path in wanted if path not in done]
-        plan.kept += len(done)
+            elif not (run.trace and paths) or has_trace(path):
+                missing.pop(path, None)
+        if not selection.overwrite:
+            _refuse_outdated(folder, outdated)
+        plan.jobs += missing.values()
+        plan.kept += len(valid) - len(missing)
         plan.outdated[folder] = {path: written_at(path) for path in outdated}
     return plan
+
+
+def _check_names(suite: Suite, runs: Runs, sweep: Sweep | None) -> None:
+    """The commands that judge take a run's name or a sweep's, so no name may be both."""
+    project = suite.project
+    if sweep and project.generation_folder(sweep.name).exists():
+        raise InputError(f"{sweep.name} is the name of a run in {project.generations_root}. Choose another --name.")
+    for name in runs:
+        if Sweep.find(project, name):
+            raise InputError(f"{name} is the name of a sweep in {project.generations_root}. Choose another --name.")
+        require_writable(project.generation_folder(name))
+
+
+def _jobs(suite: Suite, runs: Runs, cases: Iterable[Case], can_align: bool) -> dict[tuple[str, CaseKey], Job]:
+    jobs = {}
+    for case in cases:
+        prompt = case.prompt.strip()  # Whether it ends in a newline depends only on the YAML style.
+        references, own = list(map(str, case.references)), own_options(case, can_align)
+        for name, run in runs.items():
+            label = "/".join(case.key if len(runs) == 1 else (name, *case.key))
+            out = str(suite.project.generation_path(name, case))
+            jobs[name, case.key] = Job(name, label, prompt, references, run.seed_for(*case.key), out, own)
+    return jobs
+
+
+def _refuse_outdated(folder: Path, outdated: Mapping[Path, str]) -> None:
+    if outdated:
+        examples = by_cause([(str(path.relative_to(folder)), why) for path, why in outdated.items()], "picture")
+        raise InputError(
+            f"{folder} holds {counted(len(outdated), 'picture')} made in another way. Choose another --name, or "
+            f"replace them with --overwrite.{bullets(examples[:5])}"
+        )
 
 
 def _first_of_each_task(cases: list[Case], limit: int | None) -> dict[tuple[str, str], Case]:

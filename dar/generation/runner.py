@@ -4,15 +4,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from dar.errors import InputError
 from dar.generation.jobs import Job, run_jobs
 from dar.generation.model import Cost, LoadedModel
-from dar.generation.options import Runs, Selection
+from dar.generation.options import RunOptions, Runs, Selection
 from dar.generation.plan import Plan, plan_runs
 from dar.generation.run_folder import back_up, claim
 from dar.generation.work_queue import WorkQueue, join_queue, process_count
 from dar.suites import Suite
+from dar.suites.sweeps import Sweep
 
 Progress = Callable[[int, int], None]
 """Called with the number of pictures finished and the number to do, first when the model has loaded."""
@@ -20,6 +22,7 @@ Progress = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class GenerationSummary:
+    runs: list[str]
     generated: int
     kept: int
     skipped: list[str]
@@ -29,17 +32,25 @@ class GenerationSummary:
 
 
 def generate_runs(
-    model: LoadedModel, suite: Suite, runs: Runs, selection: Selection, progress: Progress = lambda *counts: None
+    model: LoadedModel, suite: Suite, runs: Runs, selection: Selection, progress: Progress, sweep: Sweep | None = None
 ) -> GenerationSummary | None:
     """Makes the pictures that are missing. Among several processes, only the first gets the summary."""
     with join_queue() as queue:
         if not queue.leads:
             _follow(queue, model, runs)
             return None
-        root, tasks = suite.project.generations_root, selection.tasks or ["all"]
-        identities = {name: model.identity(run) for name, run in runs.items()}
-        with claim(root, identities, suite.tasks if "all" in tasks else tasks):
-            return _lead(queue, model, plan_runs(model, suite, runs, selection), progress)
+        identities = {name: model.identity(run) | _steering_as_given(run) for name, run in runs.items()}
+        with claim(suite.project.generations_root, identities, suite.select_tasks(selection.tasks)):
+            plan = plan_runs(model, suite, runs, selection, sweep)
+            backup_dirs = _prepare(queue, model, plan)
+            if sweep:
+                sweep.write(suite.project)
+            return _lead(queue, model, plan, backup_dirs, progress)
+
+
+def _steering_as_given(run: RunOptions) -> dict[str, Any]:
+    masks = [mask and str(Path(mask).absolute()) for mask in run.masks]
+    return {"strength": list(run.strength or ()), "masks": masks, "outside": run.outside}
 
 
 def generate_picture(model: LoadedModel, plan: Plan) -> GenerationSummary:
@@ -47,19 +58,24 @@ def generate_picture(model: LoadedModel, plan: Plan) -> GenerationSummary:
         raise InputError("One picture takes one process. Run it without the launcher, or give --name for a run.")
     model.load(show_steps=True)
     with join_queue() as queue:
-        return _lead(queue, model, plan, lambda *counts: None)
+        return _lead(queue, model, plan, _prepare(queue, model, plan), lambda *counts: None)
 
 
-def _lead(queue: WorkQueue, model: LoadedModel, plan: Plan, progress: Progress) -> GenerationSummary:
+def _prepare(queue: WorkQueue, model: LoadedModel, plan: Plan) -> list[Path]:
+    """Loads the model if it is needed, and returns the folders to which outdated pictures were moved."""
     queue.put([vars(job) for job in plan.jobs])
     if plan.jobs:
         model.load()
-        for run in plan.runs.values():
-            model.patch(run.config)
+        model.try_patches(plan.runs.values())
     # Only now, so that a model that will not load, or cannot take these options, costs nothing.
-    backup_dirs = list(filter(None, (back_up(*outdated) for outdated in plan.outdated.items())))
+    return list(filter(None, (back_up(*outdated) for outdated in plan.outdated.items())))
+
+
+def _lead(
+    queue: WorkQueue, model: LoadedModel, plan: Plan, backup_dirs: list[Path], progress: Progress
+) -> GenerationSummary:
     if not plan.jobs:
-        return GenerationSummary(0, plan.kept, plan.skipped, {}, backup_dirs, None)
+        return GenerationSummary(list(plan.runs), 0, plan.kept, plan.skipped, {}, backup_dirs, None)
 
     def show() -> None:
         progress(queue.count("finished"), len(plan.jobs))
@@ -76,7 +92,7 @@ def _lead(queue: WorkQueue, model: LoadedModel, plan: Plan, progress: Progress) 
     failed = {job.label: why for job in plan.jobs if (why := queue.read(f"outcome/{job.label}", unmade))}
     generated = len(plan.jobs) - len(failed)
     cost = model.cost((time.perf_counter() - start) / generated if generated else None)
-    return GenerationSummary(generated, plan.kept, plan.skipped, failed, backup_dirs, cost)
+    return GenerationSummary(list(plan.runs), generated, plan.kept, plan.skipped, failed, backup_dirs, cost)
 
 
 def _follow(queue: WorkQueue, model: LoadedModel, runs: Runs) -> None:

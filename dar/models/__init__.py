@@ -34,6 +34,7 @@ def load(
         quantize: "int8" or "fp8" weights in the transformer's blocks, through torchao.
     """
     from dar.models.adapters import BuiltInAdapter, adapter_for
+    from dar.models.digest import digest_in_memory
 
     adapter = adapter_for(folder_or_hub_id, device=device, dtype=dtype, offload=offload, quantize=quantize)
     if not isinstance(adapter, BuiltInAdapter):
@@ -41,4 +42,6 @@ def load(
             f"{folder_or_hub_id} holds a {adapter.kind}, and dar.load opens OmniGen2 and BAGEL. "
             "Load it with diffusers, then call dar.apply(pipe)."
         )
-    return adapter.load()
+    pipeline = adapter.load()
+    pipeline.digest_at_load = digest_in_memory(pipeline)  # By which `dar.generate` notices later changes.
+    return pipeline

@@ -11,8 +11,7 @@ import torch
 from PIL import Image
 
 import dar
-from dar.cli.generate import _setting
-from dar.generation.model import LoadedModel
+from dar.cli.values import parse_settings
 from dar.models.omnigen2.pipeline import OmniGen2Pipeline
 from tests.models.omnigen2.golden import CHECKPOINT
 from tests.support import ROOT, noise_picture, pixels, run_dar, sample_project
@@ -29,11 +28,6 @@ def root(tmp_path):
 @pytest.fixture
 def generate(root):
     return lambda name, *more: run_dar("generate", "--model", CHECKPOINT, "--root", root, "--name", name, *SMALL, *more)
-
-
-@pytest.fixture
-def forbid_loading(monkeypatch):
-    return lambda: monkeypatch.setattr(LoadedModel, "load", lambda self: pytest.fail("the model was loaded"))
 
 
 def made(root, name):
@@ -212,6 +206,13 @@ def test_bad_usage_exits_with_2_before_loading(generate, capsys, forbid_loading,
     assert message in capsys.readouterr().err
 
 
+def test_text_that_is_not_unicode_is_refused_before_loading(tmp_path, capsys, forbid_loading):
+    forbid_loading()
+    for flags in (["--prompt=caf\udce9"], ["--prompt=x", "--set=negative_prompt=caf\udce9"]):
+        assert run_dar("generate", "--model", CHECKPOINT, "--out", tmp_path / "a.png", *flags) == 2
+        assert "not valid Unicode" in capsys.readouterr().err
+
+
 def test_one_picture_never_replaces_another_unasked(tmp_path, capsys):
     out = tmp_path / "mine.png"
     noise_picture(32, 32).save(out)
@@ -279,6 +280,7 @@ def test_version_names_the_libraries_and_the_gpu(capsys):
     ("text", "value"),
     [
         ("a=1e3", 1000),
+        ("a=.5", 0.5),
         ("a=True", True),
         ("a=None", None),
         ("a=0,0.8", [0, 0.8]),
@@ -290,4 +292,4 @@ def test_version_names_the_libraries_and_the_gpu(capsys):
     ],
 )
 def test_set_reads_values_as_people_type_them(text, value):
-    assert _setting(text)[1] == value
+    assert list(parse_settings([text]).values()) == [value]

@@ -1,0 +1,45 @@
+"""`dar sweep`"""
+
+from typing import Annotated
+
+from dar.cli.flags import DryRun, flag, with_flag_groups
+from dar.cli.generate import make_runs, open_project
+from dar.cli.options import AllowOutsideRefs, Cases, Root
+from dar.cli.values import parse_grid, parse_seeds
+from dar.errors import InputError
+from dar.generation.options import LoadOptions, RunOptions, Selection
+
+
+@with_flag_groups
+def sweep(
+    *,
+    name: Annotated[str, flag("The sweep's name, with which each of its runs' names starts.")],
+    vary: Annotated[
+        list[str] | None,
+        flag(
+            "The values of a DAR option or a model's setting: gamma=0.05,0.15 or layers=0-7,8-15 or "
+            "interval=0-0.5,0.5-1. Repeat it for a grid.",
+            metavar="NAME=A,B,...",
+        ),
+    ] = None,
+    seeds: Annotated[str | None, flag("Make each variant with each of these.", metavar="0,1,...")] = None,
+    cases: Cases = None,
+    root: Root = None,
+    selection: Selection,
+    allow_outside_refs: AllowOutsideRefs = False,
+    dry_run: DryRun = False,
+    run: RunOptions,
+    load: LoadOptions,
+) -> None:
+    """Make a run for each variant and seed, and the runs without DAR to compare them with. The model loads once."""
+    if run.seed and seeds is not None:
+        raise InputError("Give either --seed or --seeds.")
+    grid, every_seed = parse_grid(vary or []), [run.seed] if seeds is None else parse_seeds(seeds)
+    suite = open_project(name, root, cases, allow_outside_refs)
+
+    from dar.generation.model import LoadedModel
+    from dar.generation.sweep import sweep_runs
+
+    model = LoadedModel(load)
+    runs, manifest = sweep_runs(model, name, run, grid, every_seed)
+    make_runs(model, suite, name, runs, selection, dry_run, manifest)

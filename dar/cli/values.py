@@ -1,0 +1,133 @@
+"""Reading the values of flags as people type them: settings, ranges, strengths, masks and the grid of a sweep."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from dar.cli.options import warn_of_repeats
+from dar.config import Weighting
+from dar.errors import InputError
+
+_LARGEST_RANGE = 10_000
+_MOST_REFERENCES = 100
+# One value of --vary: in brackets or quotes, within which commas stay, or else up to the next comma.
+_VALUE = re.compile(r"""\s*(\([^()]*\)|\[[^\[\]]*\]|"[^"]*"|'[^']*'|[^,(\["'\s][^,]*?)\s*(?:,|$)""")
+_RANGE = re.compile(r"([\d.]+)[-:]([\d.]+)")
+
+
+def parse_settings(texts: list[str]) -> dict[str, Any]:
+    pairs = [_name_and_value(text, "--set takes SETTING=VALUE, as in --set height=768") for text in texts]
+    warn_of_repeats(f"--set {name}" for name, _ in pairs)
+    return {name: _value(name, text) for name, text in pairs}
+
+
+def parse_layers(text: str | None) -> tuple[int, ...] | None:
+    return None if text is None or text == "all" else _whole_numbers(text, "--layers")
+
+
+def parse_seeds(text: str) -> tuple[int, ...]:
+    return _whole_numbers(text, "--seeds")
+
+
+def parse_interval(text: str) -> tuple[float, float]:
+    start, stop = _numbers(text, "--interval takes START,STOP, as in 0,0.5", count=2)
+    return start, stop
+
+
+def parse_strength(text: str | None) -> tuple[float, ...] | None:
+    return None if text is None else _numbers(text, "--strength takes a number for each reference, as in 1,2.5")
+
+
+def parse_masks(texts: list[str]) -> list[str | None]:
+    """Each reference's path or None, up to the last that has one."""
+    usage = "--mask takes N=FILE, where N counts the references from 1, as in --mask 1=face.png"
+    pairs = [_name_and_value(text, usage) for text in texts]
+    for (number, path), text in zip(pairs, texts, strict=True):
+        if not (number.isdecimal() and 1 <= int(number) <= _MOST_REFERENCES and path):
+            raise InputError(f"{usage}, not {text!r}.")
+    warn_of_repeats(f"--mask {int(number)}" for number, _ in pairs)
+    paths = {int(number): os.path.expanduser(path) for number, path in pairs}  # noqa: PTH111
+    return [paths.get(number) for number in range(1, max(paths, default=0) + 1)]
+
+
+def parse_weighting(text: str | None) -> Weighting | None:
+    if text is None or text.lower() == "none":
+        return None
+    from dar.weightings import load_weighting
+
+    return load_weighting(text)
+
+
+def parse_grid(texts: list[str]) -> dict[str, list[Any]]:
+    grid: dict[str, list[Any]] = {}
+    for text in texts:
+        name, listed = _name_and_value(text, "--vary takes NAME=A,B, as in --vary gamma=0.05,0.15")
+        if name in grid:
+            raise InputError(f"--vary names {name} twice. Give all its values at once, as in --vary {name}=A,B.")
+        try:
+            if not listed or _VALUE.sub("", listed):
+                raise InputError("a value is empty, or a bracket or quote is not closed.")
+            grid[name] = [_varied_value(name, value) for value in _VALUE.findall(listed)]
+        except InputError as error:
+            raise InputError(
+                f"--vary {text}: {error} Commas part the values, so write one that holds a comma in brackets or "
+                "quotes, as in 'interval=(0,0.5),(0.5,1)'."
+            ) from error
+    return grid
+
+
+def _varied_value(name: str, text: str) -> Any:
+    parsers: dict[str, Callable[[str], Any]] = {
+        "layers": parse_layers,
+        "interval": parse_interval,
+        "strength": parse_strength,
+        "weighting": parse_weighting,
+    }
+    if text[0] in "\"'":
+        text = text[1:-1]
+    elif name != "layers" and "prompt" not in name and (ends := _RANGE.fullmatch(text)):
+        text = ",".join(ends.groups())
+    return parsers[name](text) if name in parsers else _value(name, text)
+
+
+def _name_and_value(text: str, usage: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"{usage}, not {text!r}.")
+    return name.strip().replace("-", "_"), value
+
+
+def _value(name: str, text: str) -> Any:
+    """JSON, Python's spellings and bare lists such as 0,0.8 are read as such; a prompt is always text."""
+    if "prompt" in name:
+        return text
+    spelled = {"none": "null", "true": "true", "false": "false"}.get(text.lower(), text)
+    spelled = re.sub(r"(?<![\w.])\.(?=\d)", "0.", spelled)  # JSON has no .5
+    for candidate in (spelled, f"[{spelled.strip('()')}]"):
+        try:
+            return json.loads(candidate)
+        except ValueError:
+            continue
+    return text
+
+
+def _whole_numbers(text: str, flag: str) -> tuple[int, ...]:
+    try:
+        ranges = [[int(end) for end in part.split("-", 1)] for part in text.strip("()[]").split(",")]
+        if any(not 0 <= ends[-1] - ends[0] < _LARGEST_RANGE for ends in ranges):
+            raise ValueError
+    except ValueError:
+        raise InputError(f"{flag} takes whole numbers and rising ranges, as in 0-7,12, not {text!r}.") from None
+    return tuple(number for ends in ranges for number in range(ends[0], ends[-1] + 1))
+
+
+def _numbers(text: str, usage: str, count: int | None = None) -> tuple[float, ...]:
+    try:
+        numbers = tuple(map(float, text.strip("()[]").split(",")))
+        if count not in (None, len(numbers)):
+            raise ValueError
+    except ValueError:
+        raise InputError(f"{usage}, not {text!r}.") from None
+    return numbers

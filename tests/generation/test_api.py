@@ -1,0 +1,117 @@
+"""`dar.generate`"""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import dar
+from dar.models.digest import digest_in_memory
+from tests.generation.test_generate import made, record
+from tests.generation.test_steering import MINIATURE, RUNS
+from tests.patches.tiny_pipelines import PIPELINES, pipeline
+from tests.support import pixels, run_dar
+
+pytestmark = pytest.mark.usefixtures("folder")
+QUICK = {"cases": "cases.csv", "num_inference_steps": 2}
+
+
+@pytest.fixture
+def pipe():
+    return dar.load("miniature", device="cpu")
+
+
+def test_a_name_and_a_loaded_pipeline_give_the_commands_files_and_resume_its_run(folder, pipe):
+    flags = ["--gamma=0.3", "--scope=joint", "--seed=4", "--strength=1,2", "--mask=2=left.png"]
+    assert run_dar("generate", *MINIATURE, "--cases=cases.csv", "--name=command", *flags) == 0
+    options = {"config": dar.Config(0.3), "scope": "joint", "seed": 4, "strength": [1, 2], **QUICK}
+    options["masks"] = [None, Path("left.png")]
+    assert dar.generate("miniature", "named", device="cpu", **options).generated == 1
+    assert dar.generate(pipe, "loaded", **options).generated == dar.generate(pipe, "command", **options).kept == 1
+    assert made(folder, "command") == made(folder, "named") == made(folder, "loaded")
+
+
+def test_a_sweep_leaves_the_pipeline_and_the_session_as_they_were(pipe):
+    def state():
+        picture = pipe("x", ["a.png"], num_inference_steps=1, generator=torch.Generator().manual_seed(0)).images[0]
+        return picture, set(vars(pipe.transformer)), dict(pipe._progress_bar_config), list(warnings.filters)
+
+    before, random_state = state(), torch.get_rng_state()
+    summary = dar.generate(pipe, "abl", vary={"gamma": np.linspace(0.25, 0.5, 2)}, seeds=range(1), **QUICK)
+    assert summary.runs == ["abl_no-dar_seed=0", "abl_dar_gamma=0.25_seed=0", "abl_dar_gamma=0.5_seed=0"]
+    assert summary.generated == 3 and torch.equal(torch.get_rng_state(), random_state) and state() == before
+
+
+def test_weights_that_changed_after_loading_do_not_mix_into_a_run(pipe):
+    dar.generate(pipe, "run", **QUICK)
+    next(pipe.transformer.parameters()).data *= 1.01
+    with pytest.raises(dar.DARError, match="weights or configs"):
+        dar.generate(pipe, "run", **QUICK)
+    assert dar.generate(pipe, "tuned", **QUICK).generated == dar.generate(pipe, "tuned", **QUICK).kept == 1
+    with pytest.raises(dar.DARError, match="weights or configs"):
+        dar.generate("miniature", "tuned", device="cpu", **QUICK)
+
+
+def test_a_lora_and_its_scale_change_the_digest(pipe):
+    pytest.importorskip("peft")
+    width, layer = pipe.transformer.config.hidden_size, "transformer.layers.0.attn.to_q"
+    lora = {f"{layer}.lora_A.weight": torch.ones(2, width), f"{layer}.lora_B.weight": torch.ones(width, 2)}
+    digests = {pipe.digest_at_load}
+    for change in (
+        lambda: pipe.load_lora_weights(lora, "mine"),
+        lambda: pipe.set_adapters("mine", 0.5),
+        pipe.disable_lora,
+    ):
+        change()
+        digests.add(digest_in_memory(pipe))
+    pipe.unload_lora_weights()
+    assert len(digests) == 4 and digest_in_memory(pipe) == pipe.digest_at_load
+
+
+def test_references_that_a_diffusers_pipeline_gets_side_by_side_are_steered_each_in_its_part():
+    pipe = pipeline("FluxKontextPipeline")
+    settings = {"height": 64, "width": 64, **PIPELINES["FluxKontextPipeline"][1], **QUICK}
+
+    def picture(name, **steering):
+        with pytest.warns(UserWarning, match="side by side"):
+            assert dar.generate(pipe, name, no_dar=True, **settings, **steering).generated == 1
+        return pixels(RUNS / name / "cases/1.png").tobytes()
+
+    assert len({picture("plain"), picture("first", strength=[9, 0]), picture("second", strength=[0, 9])}) == 3
+    assert record(RUNS / "first/cases/1.png")["steering"]["strength"] == [9, 0]
+
+
+def test_a_failed_case_warns_and_is_in_the_summary(pipe):
+    with pytest.warns(UserWarning, match="cases/1: DAR acted in no"):
+        assert list(dar.generate(pipe, "run", interval=(0.9, 0.91), **QUICK).failed) == ["cases/1"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gama": 0.1}, "gama is not an option"),
+        ({"no_dar": True, "gamma": 0.2}, "would do nothing"),
+        ({"no_dar": True, "config": dar.Config()}, "would do nothing"),
+        ({"vary": {"scope": "joint"}}, "needs a list"),
+        ({"vary": ["gamma"]}, "must be a dict"),
+        ({"seeds": 3}, "needs a list"),
+        ({"seed": "1"}, "whole number"),
+        ({"limit": 0}, "at least 1"),
+        ({"masks": "left.png"}, "must be a list"),
+        ({"dtype": "float16"}, "already loaded"),
+    ],
+)
+def test_bad_arguments_raise_and_write_nothing(pipe, options, message):
+    with pytest.raises(dar.DARError, match=message):
+        dar.generate(pipe, "run", **QUICK, **options)
+    assert not RUNS.exists()
+
+
+def test_a_patched_pipeline_is_refused_and_keeps_its_patch(pipe):
+    handle = dar.apply(pipe)
+    with pytest.raises(dar.DARError, match=r"dar\.remove"):
+        dar.generate(pipe, "run", no_dar=True, **QUICK)
+    pipe("x", ["a.png"], num_inference_steps=1)
+    assert handle.calls

@@ -1,0 +1,145 @@
+from pathlib import Path
+
+import pytest
+
+from dar.cli.values import parse_grid
+from dar.generation.model import LoadedModel
+from dar.models.adapters import Adapter
+from dar.suites import open_suite
+from dar.suites.sweeps import Sweep
+from tests.generation.test_generate import made, record
+from tests.generation.test_steering import RULES, RUNS
+from tests.support import run_dar
+
+pytestmark = pytest.mark.usefixtures("folder")
+COMMON = ["--model=miniature", "--device=cpu", "--cases=cases.csv"]
+QUICK = "--set=num_inference_steps=2"
+
+
+def sweep(*more):
+    return run_dar("sweep", *COMMON, "--name=abl", *more)
+
+
+def manifest():
+    return Sweep.find(open_suite(cases="cases.csv").project, "abl")
+
+
+def test_one_load_gives_the_files_of_separate_commands(folder, monkeypatch):
+    Path("cases.csv").write_text("prompt,ref1,ref2,mask1\nimage 1,a.png,b.png,left.png\n")
+    loads, stock = [], Adapter.load
+    monkeypatch.setattr(Adapter, "load", lambda self: loads.append(self) or stock(self))
+    assert sweep("--vary=gamma=0.1,0.5", "--vary=num_inference_steps=1,2", "--seeds=0,7", "--strength=1,2") == 0
+    assert len(loads) == 1
+
+    runs = {run.name: run for run in manifest().runs}
+    assert len(runs) == 12 and runs.keys() == {path.name for path in RUNS.glob("abl_*")}
+    for number, run in enumerate(runs.values()):
+        steps = run.values["num_inference_steps"]
+        if run.baseline:
+            assert (runs[run.baseline].seed, runs[run.baseline].values) == (run.seed, {"num_inference_steps": steps})
+        flags = [f"--gamma={run.values['gamma']}" if run.baseline else "--no-dar", f"--set=num_inference_steps={steps}"]
+        assert run_dar("generate", *COMMON, f"--name={number}", f"--seed={run.seed}", "--strength=1,2", *flags) == 0
+        assert made(folder, run.name) == made(folder, str(number)) != {}
+
+
+def test_it_resumes_and_grows_and_never_mixes(folder, capsys, forbid_loading):
+    assert sweep(QUICK, "--vary=gamma=0.1", "--vary=layers=0-1", "--trace") == 0
+    assert {name: len(made(folder, name)) for name in (run.name for run in manifest().runs)} == {
+        "abl_no-dar_seed=0": 1,
+        "abl_dar_gamma=0.1_layers=0-1_seed=0": 2,
+    }
+    assert sweep(QUICK, "--vary=layers=[1,0],all", "--vary=gamma=.10") == 0
+    assert "1 generated, 2 already there" in capsys.readouterr().out
+    forbid_loading()
+    assert sweep(QUICK, "--vary=gamma=0.2", "--set=height=64") == 2 and "height was 96" in capsys.readouterr().err
+    assert len(manifest().runs) == 3
+    assert sweep(QUICK, "--vary=layers=all", "--vary=gamma=0.1") == 0
+    assert "had 1 run that this one lacks" in capsys.readouterr().err and len(manifest().runs) == 2
+
+
+def test_a_dry_run_counts_every_run_and_tries_the_largest(folder, capsys):
+    before = sorted(folder.rglob("*"))
+    assert sweep("--vary=gamma=0.1,0.2", "--vary=height=32,96,64", "--seeds=0-2", "--dry-run") == 0
+    printed = capsys.readouterr().out
+    assert "Runs: 27 (9 without DAR)" in printed and "Cases to do: 27" in printed
+    assert "two steps of abl_dar_gamma=0.1_height=96_seed=0/cases/1" in printed and sorted(folder.rglob("*")) == before
+
+
+def test_texts_weightings_and_strengths_vary_under_safe_and_distinct_names():
+    Path("rules.py").write_text(RULES)
+    grid = ["--vary=negative_prompt='a/b, C','a/b, c'", "--vary=weighting=rules.py:smooth", "--vary=strength=(1,2)"]
+    assert sweep("--set=num_inference_steps=1", *grid) == 0
+    runs = manifest().runs
+    assert len({run.name.lower() for run in runs}) == 4
+    for run in runs:
+        said = record(RUNS / run.name / "cases/1.png")
+        assert (said["settings"]["negative_prompt"], said["steering"]["strength"]) == (
+            run.values["negative_prompt"],
+            [1, 2],
+        )
+        assert (said["dar"] or {}).get("weighting") == run.values.get("weighting")
+
+
+def test_a_variant_that_cannot_act_fails_alone(folder, capsys):
+    assert sweep(QUICK, "--vary=interval=0.9-0.91,0-1", "--mask=1=left.png") == 1
+    errors = capsys.readouterr().err
+    assert "abl_dar_interval=0.9,0.91_seed=0/cases/1: DAR acted in no" in errors and "not DAR's alone" in errors
+    assert made(folder, "abl_dar_interval=0,1_seed=0")
+
+
+def test_a_layer_that_the_model_lacks_stops_it_before_any_picture(monkeypatch, capsys):
+    monkeypatch.setattr(LoadedModel, "generate", lambda *_: pytest.fail("a picture was begun"))
+    assert sweep("--vary=layers=0,99") == 2 and "layers names 99" in capsys.readouterr().err
+    assert manifest() is None
+
+
+def test_a_run_and_a_sweep_cannot_share_a_name(capsys):
+    assert sweep(QUICK) == run_dar("generate", *COMMON, QUICK, "--name=run") == 0
+    assert sweep(QUICK, "--name=run") == run_dar("generate", *COMMON, "--name=abl") == 2
+    errors = capsys.readouterr().err
+    assert "run is the name of a run" in errors and "abl is the name of a sweep" in errors
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--vary=gamma"], "NAME=A,B"),
+        (["--vary=gamma="], "is empty"),
+        (["--vary=gamma=0.1,,0.2"], "is empty"),
+        (["--vary=gama=0.1"], "gama is not an option of DAR (gamma,"),
+        (["--vary=seed=1,2"], "--seeds"),
+        (["--vary=gamma=0.1,2"], "With gamma=2: gamma must be"),
+        (["--vary=tau-low=0.2,0.8"], "With tau_low=0.8"),
+        (["--vary=height=64,7"], "With height=7"),
+        (["--vary=interval=0,0.5"], "brackets"),
+        (["--vary=interval=(0,0.5"], "not closed"),
+        (["--vary=gamma=0.1,0.10"], "Two runs"),
+        (["--seeds=1,1"], "Two runs"),
+        (["--vary=gamma=0.1", "--vary=gamma=0.2"], "twice"),
+        (["--vary=gamma=0.1", "--gamma=0.2"], "both varied"),
+        (["--vary=height=64", "--set=height=96"], "both varied"),
+        (["--seeds=0-500"], "1,002 runs"),
+        (["--seeds=a"], "--seeds takes"),
+        (["--seeds=1,2", "--seed=3"], "either"),
+        (["--no-dar"], "by itself"),
+    ],
+)
+def test_a_bad_grid_is_refused_before_the_model_loads(capsys, forbid_loading, flags, message):
+    forbid_loading()
+    assert sweep(*flags) == 2 and message in capsys.readouterr().err and not RUNS.exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("gamma=0.05, 1e-1", [0.05, 0.1]),
+        ("scope=per_reference,joint", ["per_reference", "joint"]),
+        ("layers=0-1,3,[0-1,3],all", [(0, 1), (3,), (0, 1, 3), None]),
+        ("interval=0-0.5,(0.5, 1),[0,1],0.2:0.4", [(0, 0.5), (0.5, 1), (0, 1), (0.2, 0.4)]),
+        ("cfg_range=0-0.8,(0,1)", [[0, 0.8], [0, 1]]),
+        ("enable_teacache=false,True", [False, True]),
+        ("negative_prompt=\"blurry, dark\",'',1-2,it's bad", ["blurry, dark", "", "1-2", "it's bad"]),
+    ],
+)
+def test_values_are_read_as_people_type_them(text, values):
+    assert list(parse_grid([text]).values()) == [values]
