@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import torch
 import typer
+from PIL import Image
 
 import dar
 from dar.demo import MINIATURE, SETTINGS
@@ -14,13 +15,17 @@ from dar.demo.check import PixelCheck, check, tally
 from dar.demo.scenes import Scene, random_scenes
 
 
-def verdicts(pipeline: Any, scenes: Sequence[Scene]) -> Iterator[PixelCheck]:
+def pictures(pipeline: Any, scenes: Sequence[Scene], **settings: Any) -> Iterator[Image.Image]:
+    """A scene's noise depends only on its place in the list."""
     pipeline.set_progress_bar_config(disable=True)
     for seed, scene in enumerate(scenes):
         references = [pair.draw() for pair in scene.references]
         generator = torch.Generator().manual_seed(seed)
-        picture = pipeline(prompt=str(scene.instruction), image=references, generator=generator, **SETTINGS).images[0]
-        yield check(picture, scene.wanted)
+        yield pipeline(str(scene.instruction), references, generator=generator, **SETTINGS | settings).images[0]
+
+
+def verdicts(pipeline: Any, scenes: Sequence[Scene]) -> Iterator[PixelCheck]:
+    return map(check, pictures(pipeline, scenes), (scene.wanted for scene in scenes))
 
 
 def measure(model: Path = MINIATURE, scenes: Annotated[int, typer.Option(min=1)] = 400, seed: int = 1) -> None:

@@ -18,6 +18,8 @@ _TAYLORSEER_PERIOD = 3
 _TEACACHE_FIT = (-5.48259225, 11.48772289, -4.47407401, 2.47730926, -0.03316487)
 # Beyond its peak the fit falls below 0, and would take a very large change for none.
 _TEACACHE_PEAK = 1.32
+# It is also negative for small changes, so that a slowly changing probe would have every step skipped.
+TEACACHE_MOST_SKIPS = 10
 
 
 def _is_due(call: int, period: int) -> bool:
@@ -74,7 +76,7 @@ class TeaCache(StepCache):
     """Adds what the layers last added, until their input has changed by `threshold` in all (arXiv 2411.19108)."""
 
     def __init__(self, threshold: float) -> None:
-        self._threshold, self._change = threshold, 0.0
+        self._threshold, self._change, self._skipped = threshold, 0.0, 0
         self._probe: Any = None
         self._target: Any = None
         self._residual: Any = None
@@ -85,16 +87,17 @@ class TeaCache(StepCache):
         `probe` is what the first layer would give its attention, and `target` the layers' input at the target's rows.
         """
         previous, self._probe, self._target = self._probe, probe, target
-        if previous is not None and step.index < step.count - 1:
+        if previous is not None and step.index < step.count - 1 and self._skipped < TEACACHE_MOST_SKIPS:
             self._change += predicted_change(float((probe - previous).abs_().mean() / previous.abs().mean()))
             self.skips = self._change < self._threshold
 
     def forecast(self) -> Tensor:
-        self.skips = False
+        self.skips, self._skipped = False, self._skipped + 1
         return self._target + self._residual
 
     def record(self, output: Tensor) -> Tensor:
-        self._change, self._residual = 0.0, output.to(self._target.device) - self._target
+        self._change, self._skipped = 0.0, 0
+        self._residual = output.to(self._target.device) - self._target
         return output
 
 

@@ -92,14 +92,16 @@ class AttentionProcessor:
         last_rows: int | None = None,
         stored: StoredRows | None = None,
     ) -> Tensor:
+        query_rotation = image_rotary_emb
+        if last_rows is not None:
+            hidden_states, query_rotation = hidden_states[:, -last_rows:], image_rotary_emb[:, -last_rows:]
         query = attn.norm_q(attn.to_q(hidden_states).unflatten(-1, (-1, attn.head_dim)))
         key = attn.norm_k(attn.to_k(encoder_hidden_states).unflatten(-1, (-1, attn.head_dim)))
         value = attn.to_v(encoder_hidden_states).unflatten(-1, (-1, attn.head_dim))
-        query, key = (apply_rotary_emb(heads, image_rotary_emb).to(value.dtype) for heads in (query, key))
+        query = apply_rotary_emb(query, query_rotation).to(value.dtype)
+        key = apply_rotary_emb(key, image_rotary_emb).to(value.dtype)
         if stored is not None:
             key, value = stored.complete(key, value)
-        if last_rows is not None:
-            query = query[:, -last_rows:]
         # Once, with all keys, and by this name: a patch intercepts the call.
         attended = attend(query, key, value, mask=attention_mask, backend=self._attention_backend)
         return attn.to_out[0](attended.flatten(2))

@@ -17,7 +17,7 @@ from dar.errors import InputError
 from dar.models.adapters import UpstreamAdapter, clear_taylorseer, import_from
 from dar.models.arguments import check_text, parse_settings
 from dar.models.omnigen2.settings import DEFAULT_SIDE, Settings, check_prompt_length
-from dar.models.step_caches import predicted_change
+from dar.models.step_caches import TEACACHE_MOST_SKIPS, predicted_change
 from dar.models.weights import from_pretrained
 
 _REPOSITORY = "VectorSpaceLab/OmniGen2"
@@ -92,7 +92,9 @@ class Upstream(UpstreamAdapter):
             if settings.uses_teacache:
                 switch(model, enable_teacache=True, teacache_rel_l1_thresh=settings.teacache_rel_l1_thresh)
                 switch(model, rescale_func=predicted_change, teacache_params=None)
-                stack.enter_context(model.register_forward_pre_hook(_compute_first_call))
+                stack.enter_context(model.register_forward_pre_hook(_limit_skips))
+                computed = model.layers[-1].register_forward_hook
+                stack.enter_context(computed(lambda *_: setattr(model.teacache_params, "skipped", 0)))
             if settings.scheduler == "dpmsolver++":
                 solver = import_checkout(self.upstream).solver.DPMSolverMultistepScheduler
                 options = {"algorithm_type": "dpmsolver++", "solver_type": "midpoint", "solver_order": 2}
@@ -105,10 +107,12 @@ def _refine_unless_skipped(model: Any, forward: Callable[..., Any], tokens: Any,
     return forward(tokens, *args, **kwargs) if model.current["type"] == "full" else tokens
 
 
-def _compute_first_call(model: Any, _: object) -> None:
-    """Where guidance starts late, upstream's TeaCache would compare a branch's first probe with None."""
-    if model.teacache_params.previous_modulated_inp is None:
-        model.teacache_params.is_first_or_last_step = True
+def _limit_skips(model: Any, _: object) -> None:
+    """Upstream's TeaCache has no limit on skips in a row, and where guidance starts late it compares a branch's first
+    probe with None."""
+    branch = model.teacache_params
+    branch.skipped = getattr(branch, "skipped", TEACACHE_MOST_SKIPS) + 1
+    branch.is_first_or_last_step |= branch.skipped > TEACACHE_MOST_SKIPS
 
 
 def import_checkout(checkout: Path) -> SimpleNamespace:

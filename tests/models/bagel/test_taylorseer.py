@@ -22,8 +22,19 @@ def assert_recorded(pipe, name, variant):
 
 @pytest.mark.parametrize("variant", ["off", "per_reference"])
 @pytest.mark.parametrize("name", RECORDED)
-def test_pictures_are_upstreams(pipe, name, variant):
-    assert_recorded(pipe, name, variant)
+def test_pictures_are_upstreams(host, name, variant):
+    """With a checkout this reproduces the recording: the adapter hands upstream the switch as it is."""
+    assert_recorded(host, name, variant)
+
+
+@pytest.mark.upstream
+def test_steering_gives_the_same_picture_on_both_runtimes(pipe, upstream):
+    steered = []
+    for host in (pipe, upstream):
+        with dar.apply(host) as handle, handle.steer(strength=[0.2, 3]):
+            steered.append(TWO_REFS.latents(host, **LATE))
+    assert_within(*steered, 5e-4)
+    assert relative_error(steered[0], LATE_LATENTS) > 0.01
 
 
 def test_a_trace_names_the_computed_calls_and_the_next_picture_is_exact(host):
