@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from dar.models.weights import list_tensors, weight_files
+
 Shapes = dict[str, list[int]]
 
 _DATA = Path(__file__).parents[1] / "tests" / "data"
@@ -15,34 +17,65 @@ _POOL = 2**24
 _QWEN_3B = {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36, "num_attention_heads": 16}
 _QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
 _SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+_QWEN_3B |= {"num_key_value_heads": 2, "vocab_size": 151936}
+_QWEN_7B |= {"num_key_value_heads": 4, "vocab_size": 152064}
+_SIGLIP |= {"image_size": 980}
+_QWEN_VL_ROPE = {"mrope_section": [16, 24, 24], "rope_type": "default", "type": "default"}
+# What each official size becomes in a narrow model, which has the real depth and about a quarter of the heads.
+_NARROW_OMNIGEN2 = {2520: 720, 10080: 2880, 10240: 3072, 1024: 720, 840: 240, 7: 2, 2048: 512, 11008: 2752, 151936: 448}
+_NARROW_BAGEL = {3584: 896, 18944: 4736, 512: 128, 4: 1, 152064: 448, 1152: 288, 4304: 1076}
+_NARROW_VAE = {128: 32, 256: 64, 512: 128}
 
 
-def write_omnigen2(folder: Path) -> None:
-    """29 GB of float32 shards. The text encoder's vision tower, which is never read, is left out."""
+def write_omnigen2(folder: Path, dtype: torch.dtype = torch.float32, narrow: bool = False) -> None:
+    """29 GB in the official float32. The text encoder's vision tower, which never runs, stays tiny."""
     from diffusers import AutoencoderKL
     from transformers import Qwen2Config, Qwen2Model
 
-    official = _copy_small_files("omnigen2", folder)
-    _update(folder / "transformer" / "config.json", official["config"] | {"axes_lens": [1024, 1664, 1664]})
-    _write_shards(folder / "transformer", "diffusion_pytorch_model", official["shapes"], 2)
+    official, widths = _copy_small_files("omnigen2", folder), _NARROW_OMNIGEN2 if narrow else {}
+    config = official["config"] | {"axes_lens": [1024, 1664, 1664]}
+    _update(
+        folder / "transformer" / "config.json",
+        _narrowed(config, widths, "hidden_size", "num_kv_heads", "text_feat_dim"),
+    )
+    _write_shards(folder / "transformer", "diffusion_pytorch_model", _with_widths(official["shapes"], widths), 2, dtype)
 
-    language = _QWEN_3B | {"num_key_value_heads": 2, "vocab_size": 151936}
-    _update(folder / "mllm" / "config.json", language)
-    flux = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "norm_num_groups": 32}
+    language = _narrowed(_QWEN_3B, widths, "hidden_size", "intermediate_size", "vocab_size")
+    _update(folder / "mllm" / "config.json", language | {"rope_scaling": _QWEN_VL_ROPE})
+    channels = [(_NARROW_VAE if narrow else {}).get(width, width) for width in (128, 256, 512, 512)]
+    flux = {"block_out_channels": channels, "layers_per_block": 2, "norm_num_groups": 32}
     with torch.device("meta"):
         decoder = Qwen2Model(Qwen2Config(**language))
         vae = AutoencoderKL.from_config(_update(folder / "vae" / "config.json", flux))
-    _write_shards(folder / "mllm", "model", _shapes(decoder, "model."), 4)
+    golden = list_tensors(weight_files(_DATA / "omnigen2" / "checkpoint" / "mllm"))
+    vision = {name: tensor.shape for name, tensor in golden.items() if name.startswith("visual.")}
+    _write_shards(folder / "mllm", "model", vision | _shapes(decoder, "model."), 4, dtype)
     write_random(folder / "vae" / "diffusion_pytorch_model.safetensors", _shapes(vae), torch.float32)
 
 
-def write_bagel(folder: Path) -> None:
-    """29 GB, nearly all in one bfloat16 file."""
-    official = _copy_small_files("bagel", folder)
-    _update(folder / "llm_config.json", _QWEN_7B | {"num_key_value_heads": 4, "vocab_size": 152064})
-    _update(folder / "vit_config.json", _SIGLIP | {"image_size": 980})
-    write_random(folder / "ema.safetensors", official["ema.safetensors"], torch.bfloat16)
-    write_random(folder / "ae.safetensors", official["ae.safetensors"], torch.float32)
+def write_bagel(folder: Path, dtype: torch.dtype = torch.bfloat16, narrow: bool = False) -> None:
+    """29 GB in the official bfloat16, nearly all in one file."""
+    official, widths = _copy_small_files("bagel", folder), _NARROW_BAGEL if narrow else {}
+    sizes = ("hidden_size", "intermediate_size", "num_key_value_heads", "vocab_size")
+    _update(folder / "llm_config.json", _narrowed(_QWEN_7B, widths, *sizes))
+    _update(folder / "vit_config.json", _narrowed(_SIGLIP, widths, *sizes))
+    write_random(folder / "ema.safetensors", _with_widths(official["ema.safetensors"], widths), dtype)
+    vae = _with_widths(official["ae.safetensors"], _NARROW_VAE if narrow else {})
+    write_random(folder / "ae.safetensors", vae, torch.float32)
+
+
+WRITERS = {"omnigen2": write_omnigen2, "bagel": write_bagel}
+
+
+def _with_widths(shapes: Shapes, widths: dict[int, int]) -> Shapes:
+    return {name: [widths.get(side, side) for side in shape] for name, shape in shapes.items()}
+
+
+def _narrowed(config: dict[str, Any], widths: dict[int, int], *names: str) -> dict[str, Any]:
+    """Heads keep their size, so there are fewer of them."""
+    narrow = config | {name: widths.get(config[name], config[name]) for name in names if name in config}
+    heads = config["num_attention_heads"] * narrow["hidden_size"] // config["hidden_size"]
+    return narrow | {"num_attention_heads": heads}
 
 
 def write_random(path: Path, shapes: Shapes, dtype: torch.dtype) -> None:
@@ -70,11 +103,11 @@ def write_random(path: Path, shapes: Shapes, dtype: torch.dtype) -> None:
                 file.write(values.view(torch.uint8).numpy())
 
 
-def _write_shards(folder: Path, stem: str, shapes: Shapes, count: int) -> None:
+def _write_shards(folder: Path, stem: str, shapes: Shapes, count: int, dtype: torch.dtype) -> None:
     files = [f"{stem}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
     places = {name: files[index * count // len(shapes)] for index, name in enumerate(shapes)}
     for file in files:
-        write_random(folder / file, {name: shapes[name] for name in shapes if places[name] == file}, torch.float32)
+        write_random(folder / file, {name: shapes[name] for name in shapes if places[name] == file}, dtype)
     (folder / f"{stem}.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
 
 

@@ -15,16 +15,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from PIL import Image, ImageOps
+from PIL import Image
 
-from benchmarks import checkpoints, harness
+from benchmarks import checkpoints, harness, photos
 from benchmarks.harness import Row
 from dar.models.checkpoints import identify
 
 _ROOT = Path(__file__).parents[1]
-_WRITERS = {"omnigen2": checkpoints.write_omnigen2, "bagel": checkpoints.write_bagel}
 _DISK_BYTES = 31e9
-_PROMPT = "The cat of image 1 sits beside the cup of image 2."
 
 
 def flags_for(model: str, size: int, steps: int) -> list[str]:
@@ -52,14 +50,13 @@ def rehearse(model: str, options: argparse.Namespace, scratch: Path) -> Row:
             raise SystemExit(
                 f"{scratch.parent} has under {_DISK_BYTES / 1e9:.0f} GB free. Name another with --scratch."
             )
-        _WRITERS[model](scratch / "checkpoint")
+        checkpoints.WRITERS[model](scratch / "checkpoint")
     arguments = [f"--model={options.model or scratch / 'checkpoint'}", f"--device={options.device}", "--dtype=bfloat16"]
-    arguments += [f"--prompt={_PROMPT}", f"--out={scratch / 'picture.png'}", *flags_for(model, size, steps)]
+    arguments += [f"--prompt={photos.PROMPT}", f"--out={scratch / 'picture.png'}", *flags_for(model, size, steps)]
     arguments += ["--backend=triton"] if gpu else []  # Which fails where the default would fall back.
-    for photo in sorted((_ROOT / "benchmarks" / "photos").glob("*.jpg")):
-        with Image.open(photo) as picture:
-            ImageOps.fit(picture, (size, size)).save(scratch / photo.name)
-        arguments.append(f"--ref={scratch / photo.name}")
+    for name, picture in photos.squares(size).items():
+        picture.save(scratch / name)
+        arguments.append(f"--ref={scratch / name}")
 
     tried, made = run_script(model, [*arguments, "--dry-run"]), run_script(model, arguments)
     with Image.open(scratch / "picture.png") as picture:
