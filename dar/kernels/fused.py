@@ -17,10 +17,22 @@ from dar.layout import Layout, Span
 INTERPRETED = not isinstance(kernels.total_scores, triton.JITFunction)
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
-# With 21 or more heads this gives an H100's 132 multiprocessors two or more programs each. It does not follow the
-# device, so that the order of the sums does not either.
-_SPLITS = 16
 _EPS = torch.finfo(torch.float32).eps
+
+
+class Tiling(NamedTuple):
+    """How the scoring is shared out. It does not follow the device, so that the order of the sums does not either."""
+
+    queries: int
+    keys: int
+    splits: int
+    warps: int
+    stages: int
+
+
+_TENSOR_CORES = Tiling(queries=64, keys=64, splits=16, warps=4, stages=2)
+# Float32 products run outside the tensor cores and unaligned loads need an address each: both take more registers.
+_SMALL = Tiling(queries=16, keys=32, splits=16, warps=4, stages=1)
 
 
 class Launch(NamedTuple):
@@ -42,22 +54,20 @@ def weigh(query: Tensor, key: Tensor, layout: Layout, config: Config, scale: flo
 def prepare(
     query: Tensor, key: Tensor, layout: Layout, config: Config, scale: float, scale_keys: bool
 ) -> tuple[Weighing, list[Launch]]:
-    """Apart from `weigh`, so that a machine with no GPU can compile exactly what a GPU would run."""
+    """Builds the launches without running them, so that tests can compile them with no GPU."""
     heads, (kv_heads, dim) = query.shape[1], key.shape[1:]
     unit = 8 if _aligned(query) and _aligned(key) else 1
-    # Float32 products run outside the tensor cores and unaligned loads need an address each: both take more
-    # registers, and spill at the larger tile or when `head_scores` prefetches its queries.
-    block_q, block_k, query_stages = (64, 64, 2) if key.dtype != torch.float32 and unit > 1 else (16, 32, 1)
+    block_q, block_k, splits, warps, stages = _TENSOR_CORES if key.dtype != torch.float32 and unit > 1 else _SMALL
     stream = torch.cuda.current_stream(key.device).cuda_stream if key.is_cuda else None
     blocks = _block_table(layout.references, config.scope == "joint", block_k, key.device, stream)
     block_count, key_count = len(blocks), sum(span.tokens for span in layout.references)
     samples = min(config.queries, layout.target.tokens)
-    tiles = heads * -(-samples // block_q)
+    tiles = kv_heads * -(-heads // kv_heads * samples // block_q)
 
-    statistics = tiles * _SPLITS * block_q
+    statistics = tiles * splits * block_q
     maxima, sums, partial_scores, extrema, scores, weights = (
         key.new_empty(size, dtype=torch.float32)
-        for size in (statistics, statistics, kv_heads * key_count, 2 * block_count, key_count, key_count)
+        for size in (statistics, statistics, tiles * key_count, 2 * block_count, key_count, key_count)
     )
     q_strides, k_strides = ((x.stride(0) // unit, x.stride(1) // unit, x.stride(2)) for x in (query, key))
     rows = (*q_strides, *k_strides, layout.target.start, layout.target.tokens, samples)
@@ -69,23 +79,24 @@ def prepare(
         "UNIT": unit,
         "INTERPRETED": INTERPRETED,
     }
-    scoring = tile | {"GROUP": heads // kv_heads, "BLOCK_Q": block_q, "SPLITS": _SPLITS, "num_stages": 2}
+    scoring = tile | {"GROUP": heads // kv_heads, "BLOCK_Q": block_q, "SPLITS": splits}
+    scoring |= {"num_warps": warps, "num_stages": stages}
 
     rule = (1 + config.gamma, 1 - config.gamma, config.tau_high, config.tau_low, FLAT_ULPS * _EPS)
     inputs = (query, key, blocks, maxima, sums)
     return Weighing(scores, weights), [
-        Launch(kernels.softmax_statistics, (tiles, _SPLITS), (*inputs, *rows, block_count, scale_log2), scoring),
+        Launch(kernels.softmax_statistics, (tiles, splits), (*inputs, *rows, block_count, scale_log2), scoring),
         Launch(
-            kernels.head_scores,
-            (block_count, kv_heads),
-            (*inputs, partial_scores, *rows, key_count, scale_log2),
-            scoring | {"num_stages": query_stages},
+            kernels.tile_scores,
+            (tiles, splits),
+            (*inputs, partial_scores, *rows, block_count, key_count, scale_log2),
+            scoring | {"BLOCK_S": triton.next_power_of_2(splits)},
         ),
         Launch(
             kernels.total_scores,
             (block_count,),
-            (blocks, partial_scores, scores, extrema, key_count),
-            {"KV_HEADS": kv_heads, "BLOCK_K": block_k, "num_warps": 1},
+            (blocks, partial_scores, scores, extrema, tiles, key_count),
+            {"BLOCK_K": block_k},
         ),
         Launch(
             kernels.weigh_and_scale,

@@ -1,7 +1,8 @@
 """The rule as four Triton kernels. No probability is stored, and every sum has a fixed order.
 
 The reference keys are cut into blocks that never cross a span. A row of the `blocks` table holds a block's first key
-row, its length, its place among the reference keys, and the first and last-plus-one block of its group.
+row, its length, its place among the reference keys, and the first and last-plus-one block of its group. The
+sampled queries of all heads that read one key head are cut into tiles.
 
 Lengths and strides are not specialised on, so new sizes reuse the compiled code. Strides come in units of UNIT
 elements, which tells the compiler that rows are aligned; with UNIT = 1 any stride works.
@@ -15,7 +16,7 @@ import triton.language as tl
 
 _RUNTIME_SIZES = [
     *("q_token", "q_head", "q_dim", "k_token", "k_head", "k_dim"),
-    *("target_start", "target_tokens", "samples", "block_count", "key_count"),
+    *("target_start", "target_tokens", "samples", "block_count", "key_count", "tiles"),
 ]
 _FLOAT32_MAX = tl.constexpr(3.4028234e38)
 _FLOAT16_MAX = tl.constexpr(65504.0)
@@ -28,8 +29,8 @@ def _kernel(function):
 
 
 @triton.jit
-def _row_pointers(base, rows, head, token_stride, head_stride, dim_stride, BLOCK_D: tl.constexpr, UNIT: tl.constexpr):
-    starts = (rows.to(tl.int64) * token_stride + head.to(tl.int64) * head_stride) * UNIT
+def _row_pointers(base, rows, heads, token_stride, head_stride, dim_stride, BLOCK_D: tl.constexpr, UNIT: tl.constexpr):
+    starts = (rows.to(tl.int64) * token_stride + heads.to(tl.int64) * head_stride) * UNIT
     dims = tl.arange(0, BLOCK_D)
     if UNIT == 1:
         dims = dims.to(tl.int64) * dim_stride
@@ -38,10 +39,10 @@ def _row_pointers(base, rows, head, token_stride, head_stride, dim_stride, BLOCK
 
 @triton.jit
 def _load_rows(
-    base, rows, wanted, head, token_stride, head_stride, dim_stride,
+    base, rows, wanted, heads, token_stride, head_stride, dim_stride,
     DIM: tl.constexpr, BLOCK_D: tl.constexpr, UNIT: tl.constexpr, INTERPRETED: tl.constexpr,
 ):  # fmt: skip
-    pointers = _row_pointers(base, rows, head, token_stride, head_stride, dim_stride, BLOCK_D, UNIT)
+    pointers = _row_pointers(base, rows, heads, token_stride, head_stride, dim_stride, BLOCK_D, UNIT)
     tile = tl.load(pointers, mask=wanted[:, None] & (tl.arange(0, BLOCK_D) < DIM)[None, :], other=0.0)
     if INTERPRETED and tile.dtype == tl.bfloat16:  # The interpreter's bfloat16 arithmetic is wrong.
         tile = tile.to(tl.float32)
@@ -49,8 +50,12 @@ def _load_rows(
 
 
 @triton.jit
-def _sampled_rows(sample, target_start, target_tokens, samples):
-    return target_start + sample.to(tl.int64) * (target_tokens - 1) // tl.maximum(samples - 1, 1)
+def _query_tile(tile, target_start, target_tokens, samples, GROUP: tl.constexpr, BLOCK_Q: tl.constexpr):
+    """A tile's key head, its queries' rows and heads, and which lanes hold a query."""
+    tiles_per_kv_head = tl.cdiv(GROUP * samples, BLOCK_Q)
+    kv_head, lanes = tile // tiles_per_kv_head, tile % tiles_per_kv_head * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    rows = target_start + (lanes % samples).to(tl.int64) * (target_tokens - 1) // tl.maximum(samples - 1, 1)
+    return kv_head, rows, kv_head * GROUP + lanes // samples, lanes < GROUP * samples
 
 
 @triton.jit
@@ -67,20 +72,17 @@ def softmax_statistics(
     GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr, UNIT: tl.constexpr, INTERPRETED: tl.constexpr,
 ):  # fmt: skip
-    """Grid (heads x query tiles, splits): each sampled row's largest logit and sum of exponentials in one split."""
+    """Grid (query tiles, splits): each sampled query's largest logit and sum of exponentials in one split."""
     tile, split = tl.program_id(0), tl.program_id(1)
-    tiles_per_head = tl.cdiv(samples, BLOCK_Q)
-    head = tile // tiles_per_head
-    sample = tile % tiles_per_head * BLOCK_Q + tl.arange(0, BLOCK_Q)
-    rows = _sampled_rows(sample, target_start, target_tokens, samples)
-    q = _load_rows(query, rows, sample < samples, head, q_token, q_head, q_dim, DIM, BLOCK_D, UNIT, INTERPRETED)
+    kv_head, rows, heads, wanted = _query_tile(tile, target_start, target_tokens, samples, GROUP, BLOCK_Q)
+    q = _load_rows(query, rows, wanted, heads, q_token, q_head, q_dim, DIM, BLOCK_D, UNIT, INTERPRETED)
 
     # Finite, so that a split with no keys adds nothing rather than NaN.
     largest = tl.full([BLOCK_Q], -_FLOAT32_MAX, tl.float32)
     total = tl.zeros([BLOCK_Q], tl.float32)
     for index in range(split, block_count, SPLITS):
         key_rows, _, present = _block(blocks, index, BLOCK_K)
-        k = _load_rows(key, key_rows, present, head // GROUP, k_token, k_head, k_dim, DIM, BLOCK_D, UNIT, INTERPRETED)
+        k = _load_rows(key, key_rows, present, kv_head, k_token, k_head, k_dim, DIM, BLOCK_D, UNIT, INTERPRETED)
         logits = tl.where(present[None, :], tl.dot(q, tl.trans(k), input_precision="ieee"), -float("inf"))
         raised = tl.maximum(largest, tl.max(logits, axis=1))
         total *= tl.exp2((largest - raised) * scale_log2)
@@ -93,43 +95,45 @@ def softmax_statistics(
 
 
 @_kernel
-def head_scores(
+def tile_scores(
     query, key, blocks, maxima, sums, partial_scores,
-    q_token, q_head, q_dim, k_token, k_head, k_dim, target_start, target_tokens, samples, key_count, scale_log2,
+    q_token, q_head, q_dim, k_token, k_head, k_dim, target_start, target_tokens, samples, block_count, key_count,
+    scale_log2,
     GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-    SPLITS: tl.constexpr, UNIT: tl.constexpr, INTERPRETED: tl.constexpr,
+    SPLITS: tl.constexpr, BLOCK_S: tl.constexpr, UNIT: tl.constexpr, INTERPRETED: tl.constexpr,
 ):  # fmt: skip
-    """Grid (blocks, kv heads): a block's probabilities, summed over the rows and heads that read this key head."""
-    kv_head = tl.program_id(1)
-    key_rows, places, present = _block(blocks, tl.program_id(0), BLOCK_K)
-    k = _load_rows(key, key_rows, present, kv_head, k_token, k_head, k_dim, DIM, BLOCK_D, UNIT, INTERPRETED)
+    """Grid (query tiles, any): each key's probabilities, summed over a tile's queries."""
+    tile = tl.program_id(0)
+    kv_head, rows, heads, wanted = _query_tile(tile, target_start, target_tokens, samples, GROUP, BLOCK_Q)
+    q = _load_rows(query, rows, wanted, heads, q_token, q_head, q_dim, DIM, BLOCK_D, UNIT, INTERPRETED)
 
-    tiles_per_head = tl.cdiv(samples, BLOCK_Q)
-    summed = tl.zeros([BLOCK_Q, BLOCK_K], tl.float32)
-    for tile in range(kv_head * GROUP * tiles_per_head, (kv_head + 1) * GROUP * tiles_per_head):
-        slots = (tile * SPLITS + tl.arange(0, SPLITS))[None, :] * BLOCK_Q + tl.arange(0, BLOCK_Q)[:, None]
-        split_maxima = tl.load(maxima + slots)
-        largest = tl.max(split_maxima, axis=1)
-        total = tl.sum(tl.load(sums + slots) * tl.exp2((split_maxima - largest[:, None]) * scale_log2), axis=1)
+    splits = tl.arange(0, BLOCK_S)[:, None]
+    slots = (tile * SPLITS + splits) * BLOCK_Q + tl.arange(0, BLOCK_Q)[None, :]
+    split_maxima = tl.load(maxima + slots, mask=splits < SPLITS, other=-_FLOAT32_MAX)
+    split_sums = tl.load(sums + slots, mask=splits < SPLITS, other=0.0)
+    largest = tl.max(split_maxima, axis=0)
+    total = tl.sum(split_sums * tl.exp2((split_maxima - largest[None, :]) * scale_log2), axis=0)
+    share = tl.where(wanted, 1 / total, 0.0)
 
-        sample = tile % tiles_per_head * BLOCK_Q + tl.arange(0, BLOCK_Q)
-        rows, wanted = _sampled_rows(sample, target_start, target_tokens, samples), sample < samples
-        head = tile // tiles_per_head + tl.zeros_like(kv_head)
-        q = _load_rows(query, rows, wanted, head, q_token, q_head, q_dim, DIM, BLOCK_D, UNIT, INTERPRETED)
-        logits = tl.dot(q, tl.trans(k), input_precision="ieee")
-        probabilities = tl.exp2((logits - largest[:, None]) * scale_log2) * (1 / total)[:, None]
-        summed += tl.where(wanted[:, None], probabilities, 0.0)
-    tl.store(partial_scores + kv_head * key_count + places, tl.sum(summed, axis=0), mask=present)
+    for index in range(tl.program_id(1), block_count, tl.num_programs(1)):
+        key_rows, places, present = _block(blocks, index, BLOCK_K)
+        k = _load_rows(key, key_rows, present, kv_head, k_token, k_head, k_dim, DIM, BLOCK_D, UNIT, INTERPRETED)
+        # Keys as rows, so that the sum over queries stays within a warp.
+        logits = tl.dot(k, tl.trans(q), input_precision="ieee")
+        probabilities = tl.exp2((logits - largest[None, :]) * scale_log2) * share[None, :]
+        tl.store(partial_scores + tile.to(tl.int64) * key_count + places, tl.sum(probabilities, axis=1), mask=present)
 
 
 @_kernel
-def total_scores(blocks, partial_scores, scores, extrema, key_count, KV_HEADS: tl.constexpr, BLOCK_K: tl.constexpr):
+def total_scores(blocks, partial_scores, scores, extrema, tiles, key_count, BLOCK_K: tl.constexpr):
     """Grid (blocks,): a block's scores, and their least and greatest. A score that is not finite counts as infinity."""
     index = tl.program_id(0)
     _, places, present = _block(blocks, index, BLOCK_K)
-    score = tl.zeros([BLOCK_K], tl.float32)
-    for kv_head in range(KV_HEADS):
-        score += tl.load(partial_scores + kv_head * key_count + places, mask=present, other=0.0)
+    summed = tl.zeros([32, BLOCK_K], tl.float32)
+    for first in range(0, tiles, 32):
+        rows = (first + tl.arange(0, 32)).to(tl.int64)[:, None]
+        summed += tl.load(partial_scores + rows * key_count + places, mask=(rows < tiles) & present, other=0.0)
+    score = tl.sum(summed, axis=0)
     tl.store(scores + places, score, mask=present)
     score = tl.where(score <= _FLOAT32_MAX, score, float("inf"))
     tl.store(extrema + 2 * index, tl.min(tl.where(present, score, _FLOAT32_MAX), axis=0))

@@ -28,7 +28,7 @@ def test_kernels_compile_for_three_gpu_generations_without_spills_or_variants_pe
     for kernel in built:
         assert (kernel["spilled"], kernel["variants"], kernel["atomics"]) == (0, 1, False), kernel
         assert kernel["shared"] <= 99 * 1024, kernel  # What sm_89 gives a block.
-        if kernel["kernel"] in ("softmax_statistics", "head_scores"):
+        if kernel["kernel"] in ("softmax_statistics", "tile_scores"):
             assert kernel["tensor_cores"] == ("float32" not in kernel["case"]), kernel
             assert kernel["wide_loads"] or "unaligned" in kernel["case"], kernel
 
