@@ -1,19 +1,23 @@
-"""dar.rebalance against the attention call it precedes, at both models' shapes. Needs only torch.
+"""The rule, and steered attention, against a plain attention call at both models' shapes. Needs only torch.
 
 python -m benchmarks.kernel    # 1024 px on a GPU, 512 px on a CPU
 """
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dar
 from benchmarks import harness
 from benchmarks.harness import Row, Variant
+from dar.kernels.bias import attend_with_bias
 from dar.layout import spans_from_grids
+from dar.rule import weigh_rows
 
 _TEXT_TOKENS = 50
 
@@ -48,6 +52,31 @@ def transcription(query: Tensor, key: Tensor, layout: dar.Layout) -> Tensor:
     return (key * weights[..., None, None]).to(key.dtype)
 
 
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, scale: float | None = None
+) -> Tensor:
+    heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return F.scaled_dot_product_attention(*heads_first, attn_mask=mask, scale=scale, enable_gqa=True).transpose(1, 2)
+
+
+def attention_calls(query: Tensor, key: Tensor, value: Tensor, layout: dar.Layout) -> dict[str, Callable[[], Tensor]]:
+    """Plain and steered, and on a GPU each of PyTorch's fast kernels by name."""
+    bias = dar.attention_bias(layout, key, strength=range(2, 2 + len(layout.references))).flatten(1).float()
+    calls = {
+        "attention": partial(attention, query, key, value),
+        "steered": partial(attend_with_bias, attention, query, key, value, bias),
+    }
+    if query.is_cuda and query.dtype != torch.float32:
+        for name, kernel in (("flash", SDPBackend.FLASH_ATTENTION), ("cuDNN", SDPBackend.CUDNN_ATTENTION)):
+            calls[f"attention, {name}"] = partial(_with_kernel, kernel, calls["attention"])
+    return calls
+
+
+def _with_kernel(kernel: SDPBackend, call: Callable[[], Tensor]) -> Tensor:
+    with sdpa_kernel(kernel):
+        return call()
+
+
 def measure(model: str, options: argparse.Namespace, ceiling: float) -> list[Row]:
     device, gpu = options.device, options.device.type == "cuda"
     call = {"omnigen2": omnigen2_call, "bagel": bagel_call}[model]
@@ -56,7 +85,6 @@ def measure(model: str, options: argparse.Namespace, ceiling: float) -> list[Row
     query, key, value = (
         torch.randn(1, *shape, device=device, dtype=options.dtype) for shape in (query_shape, key_shape, key_shape)
     )
-    heads_first = [tensor.transpose(1, 2) for tensor in (query, key, value)]
     rules = {"transcription": partial(transcription, query, key, layout)} | {
         backend: partial(dar.rebalance, query, key, layout, dar.Config(backend=backend))
         for backend in ("reference", "torch", "triton")[: 3 if gpu else 2]
@@ -66,14 +94,17 @@ def measure(model: str, options: argparse.Namespace, ceiling: float) -> list[Row
         # Only keys within rounding of a threshold may differ.
         if (wrong := (rule() != expected).flatten(2).any(-1).sum().item()) > reference_keys / 1000:
             raise SystemExit(f"{model}: {name} gives {wrong} keys another weight than the reference does.")
-    runs = {"attention": partial(F.scaled_dot_product_attention, *heads_first, enable_gqa=True)} | rules
+    # What a patched model runs: it owns the keys, so nothing is copied. The gamma keeps repeated scaling harmless.
+    rules["in place"] = partial(weigh_rows, query, key.clone(), [layout], dar.Config(gamma=0.01), None, scale_keys=True)
+    calls = attention_calls(query, key, value, layout)
+    runs = calls | rules
     memory = {name: harness.peak_megabytes(run, device) for name, run in runs.items()}
     variants = {name: Variant(run) for name, run in runs.items()}
     times = harness.interleaved(variants, device, options.rounds or 15, harness.queued_seconds)
 
     per_pair = 2 * query_shape[1] * query_shape[2]
     flops = dict.fromkeys(rules, per_pair * min(64, layout.target.tokens) * reference_keys)
-    flops["attention"] = 2 * per_pair * query_shape[0] * key_shape[0]
+    flops |= dict.fromkeys(calls, 2 * per_pair * query_shape[0] * key_shape[0])
     return [
         {"model": model, "reference keys": reference_keys, "call": name}
         | (timing := harness.spread(times[name]))
