@@ -75,6 +75,21 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class KeyRows:
+    """The keys of one batch row: all that it attends to, and those of its target, if they are known."""
+
+    own: Span
+    target: Span | None
+
+    @classmethod
+    def of(cls, layout: Layout, queries: int, keys: int) -> "KeyRows":
+        """Takes the queries to be the last of the keys, unless that would put the target on a reference."""
+        start, stop = layout.target.start + keys - queries, layout.target.stop + keys - queries
+        clear = start >= 0 and all(span.stop <= start or stop <= span.start for span in layout.references)
+        return cls(Span(0, keys), Span(start, stop) if clear else None)
+
+
+@dataclass(frozen=True)
 class Step:
     """Step `index` of `count`, from 0, at the exact flow time `time`, which runs from 0 (noise) to 1."""
 
@@ -93,6 +108,7 @@ class Pass:
         time: Flow time, as a number or a tensor, for all rows or each. The exact time of `step` replaces it.
         keys: How many keys each attention call must have, if known.
         branch: From 0, the prompted one. By default, passes at one time are counted.
+        key_rows: For each row, where rows are packed into one sequence. By default `KeyRows.of`.
     """
 
     layouts: Layout | Sequence[Layout]
@@ -100,6 +116,7 @@ class Pass:
     keys: int | None = None
     step: Step | None = None
     branch: int | None = None
+    key_rows: Sequence[KeyRows] | None = None
 
 
 def layout_per_row(layout: Layout | Sequence[Layout], batch: int) -> Sequence[Layout]:

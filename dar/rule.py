@@ -119,12 +119,7 @@ def weigh_rows(
 
     `valid` collects, for each call of `config.weighting`, whether its weights could be used.
     """
-    scale = key.shape[-1] ** -0.5 if scale is None else as_number("scale", scale)
-    if not 0 < scale < float("inf"):
-        raise InputError(f"scale must be a positive number, not {scale}.")
-    rows = {row: layout for row, layout in enumerate(layouts) if layout.references}
-    for layout in rows.values():
-        _check_fit(layout, query.shape[1], key.shape[1])
+    scale, rows = checked_scale(scale, key), rows_with_references(layouts, query, key)
     with torch.no_grad():
         kernel = choose_kernel(config.backend, query, key)
         # Under autocast, a norm or RoPE can leave the two in different precisions until attention casts them.
@@ -138,6 +133,20 @@ def weigh_rows(
             if scale_keys:
                 scale_in_place(key[row], layout, weighings[row].weights)
         return weighings
+
+
+def checked_scale(scale: float | None, key: Tensor) -> float:
+    scale = key.shape[-1] ** -0.5 if scale is None else as_number("scale", scale)
+    if not 0 < scale < float("inf"):
+        raise InputError(f"scale must be a positive number, not {scale}.")
+    return scale
+
+
+def rows_with_references(layouts: Sequence[Layout], query: Tensor, key: Tensor) -> dict[int, Layout]:
+    rows = {row: layout for row, layout in enumerate(layouts) if layout.references}
+    for layout in rows.values():
+        _check_fit(layout, query.shape[1], key.shape[1])
+    return rows
 
 
 def softmax_rows(layout: Layout, config: Config, heads: int) -> int:

@@ -105,8 +105,9 @@ def test_a_pipelines_grid_is_that_of_its_picture():
 
 
 def test_table_and_mass_plot_keep_branches_apart(golden):
-    rows = [line.split()[:3] for line in str(golden).splitlines()[2:]]
-    assert rows == [["0", "0", "0"], ["0", "0", "1"], ["1", "0", "0"], ["1", "0", "1"]]
+    rows = [line.split() for line in str(golden).splitlines()[2:]]
+    assert [row[:3] for row in rows] == [[b, "0", part] for b in "01" for part in ("image", "image", "text", "target")]
+    assert rows[5][3:6] == ["2", *(f"{share:.1%}" for share in golden.shares(branch=1)["image 2"])]
     axes = golden.plot_mass().axes
     assert [axis.get_title() for axis in axes] == ["branch 0", "branch 1"]
     assert axes[1].lines[0].get_ydata() + axes[1].lines[2].get_ydata() == pytest.approx(np.ones(4), abs=1e-5)
@@ -116,11 +117,10 @@ def test_a_saved_trace_opens_whole_without_torch(golden, tmp_path):
     golden.save(tmp_path / "trace")
     loaded = dar.Trace.load(tmp_path / "trace")
     assert np.array_equal(loaded.records, golden.records)
-    assert all(
-        np.array_equal(a.score, b.score) and a.image == b.image for a, b in zip(loaded.maps, golden.maps, strict=True)
-    )
-    code = (
-        "import sys, dar; t = dar.Trace.load(sys.argv[1]); t.plot_mass(); print(t); assert 'torch' not in sys.modules"
+    np.testing.assert_equal(*([vars(one) for one in (*each.maps, *each.layer_maps)] for each in (loaded, golden)))
+    code = (  # A notebook shows what `_repr_png_` gives.
+        "import sys, dar; t = dar.Trace.load(sys.argv[1]); assert t.plot_shares()._repr_png_()[1:4] == b'PNG'; "
+        "print(t); assert not {'torch', 'matplotlib.pyplot'} & set(sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "trace"], text=True).strip() == str(golden)
 
@@ -132,10 +132,10 @@ def test_version_1_as_written_stays_readable_and_other_files_are_refused(tmp_pat
     tensors |= {f"records.{name}": np.float32([n / 8]) for n, name in enumerate(shares)}
     save_file(tensors | {"maps.0": np.float32([[[0.25, 0.75]], [[1, 1.5]]])}, path, header)
     trace = dar.Trace.load(path)
-    assert trace.records.tolist() == [(0, 0, 0, 0, 0, 0, 0.125, 0.25, 0.375, 0.5)]
+    np.testing.assert_equal(trace.records.tolist(), [(0, 0, 0, 0, 0, 0, 0.125, 0.25, 0.375, 0.5, *[np.nan] * 6)])
     assert (trace.maps[0].score.tolist(), trace.maps[0].weight.tolist()) == ([[0.25, 0.75]], [[1, 1.5]])
     for changed, message in (
-        (header | {"version": "2"}, "newer dar"),
+        (header | {"version": "3"}, "newer dar"),
         ({}, "not a DAR trace"),
         (header, "cannot be read"),
     ):
@@ -155,8 +155,9 @@ def test_nothing_is_read_until_the_trace_is_and_a_long_run_stays_small():
             before_more = len(trace.records)
             model(key, key, layout, torch.ones(1))
     assert reads == [] and (before_more, len(trace.records)) == (80, 120)
-    kept = sum(event.self_cpu_memory_usage for event in profile.events()) - 2 * 20_480 * 4  # Less the running sums.
-    assert kept / 16 * (150 * 32) < 100e6
+    running_sums = sum(3 * one.score.nbytes for one in trace.layer_maps) / 8  # For each layer.
+    kept = (sum(event.self_cpu_memory_usage for event in profile.events()) - 8 * running_sums) / 16  # For each call.
+    assert kept > 0 and 32 * (running_sums + 150 * kept) < 100e6
 
 
 def test_an_empty_trace_warns_and_wrong_references_are_refused(golden):
@@ -191,9 +192,77 @@ def test_traces_closed_in_the_order_opened_each_record_their_own_block():
     assert [len(trace.records) for trace in traces] == [1, 2]
 
 
-def test_a_trace_saved_by_the_first_release_opens_whole(golden):
-    stored = dar.Trace.load(DATA / "traces" / "version_1.trace.safetensors")
-    for name in stored.records.dtype.names:
-        np.testing.assert_allclose(stored.records[name], golden.records[name], atol=1e-4, err_msg=name)
-    for old, new in zip(stored.maps, golden.maps, strict=True):
-        np.testing.assert_allclose([old.score, old.weight], [new.score, new.weight], atol=1e-4)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_trace_of_each_version_opens_whole_and_can_be_saved_again(golden, version, tmp_path):
+    dar.Trace.load(DATA / "traces" / f"version_{version}.trace.safetensors").save(tmp_path / "again")
+    stored = dar.Trace.load(tmp_path / "again")
+    for place, name in enumerate(stored.records.dtype.names):
+        wanted = np.nan if version == 1 and place >= 10 else golden.records[name]
+        np.testing.assert_allclose(stored.records[name], wanted, atol=1e-4, err_msg=name)
+    maps = golden.maps + golden.layer_maps * (version - 1)
+    for old, new in zip(stored.maps + stored.layer_maps, maps, strict=True):
+        assert (old.image, old.layer) == (new.image, new.layer)
+        for name in ("score", "weight", "score_after")[: version + 1]:
+            np.testing.assert_allclose(getattr(old, name), getattr(new, name), atol=1e-4)
+
+
+def test_version_1_shows_what_it_has_and_says_what_it_lacks():
+    old, references = dar.Trace.load(DATA / "traces" / "version_1.trace.safetensors"), [Image.new("RGB", (8, 8))] * 2
+    assert np.isnan(old.shares()["text"]).all() and "nan" not in str(old)
+    assert len(old.overlays(references, show="weight")) == 2 and old.plot_heat(references).axes
+    for call in (
+        old.plot_shares,
+        lambda: old.overlays(references, show="score_after"),
+        lambda: old.colour_key(layer=0),
+    ):
+        with pytest.raises(dar.DARError, match="version 1"):
+            call()
+
+
+def test_each_layer_has_its_own_maps(golden):
+    stored = load_file(Case("two_refs").folder / "dar_trace_per_reference.safetensors")
+    assert [(one.layer, one.image) for one in golden.layer_maps] == [(n, image) for n in range(3) for image in (0, 1)]
+    for one in golden.layer_maps[1::2]:
+        mean = np.mean([value for name, value in stored.items() if name.endswith(f"layer{one.layer}.row0.r")], axis=0)
+        np.testing.assert_allclose(one.score.ravel(), mean[24:] / (64 * 6), rtol=1e-4)
+
+
+def test_the_plot_of_shares_averages_by_layer_and_by_step(golden):
+    by_layer, by_step, change, _ = golden.plot_shares(branch=1).axes
+    own = golden.records[(golden.records["branch"] == 1) & (golden.records["image"] == 1)].reshape(4, 3)
+    assert by_layer.lines[2].get_ydata() == pytest.approx(own["share_before"].mean(0))
+    assert by_step.lines[7].get_ydata() == pytest.approx(own["target_after"].mean(1))
+    assert change.lines[2].get_ydata() == pytest.approx(
+        100 * (own["text_after"] - own["text_before"]).mean(0), abs=1e-4
+    )
+    with pytest.raises(dar.DARError, match=r"branch 2, row 0. Its \(branch, row\) are \[\(0, 0\), \(1, 0\)\]"):
+        golden.plot_shares(branch=2)
+
+
+def test_colours_follow_one_key_whatever_lies_under_them():
+    key = torch.zeros(1, 8, 1, 4)
+    key[0, 4:] = np.log(3) / 2  # Image 2 gets three times the attention: 1.5 and 0.5 times an even share.
+    trace = traced(key, [dar.Span(0, 4, grid=(2, 2)), dar.Span(4, 8, grid=(2, 2))])
+    white, black = (Image.new("RGB", (32, 32), colour) for colour in ("white", "black"))
+    scale = trace.colour_key()
+    assert (scale.low, scale.high) == pytest.approx((0, 1.5))
+    for references in ([white, black], [black, white]):
+        for shown, top in ((None, 1.5), (scale._replace(high=3), 3)):
+            colours = [pixels(one)[16, 16] for one in trace.overlays(references, key=shown)]
+            np.testing.assert_allclose(colours, 255 * scale.colormap(np.array([0.5, 1.5]) / top)[:, :3], atol=3)
+
+
+@pytest.mark.parametrize("mask", [{"is_causal": True}, {"attn_mask": torch.ones(6, 6).tril().log()}])
+def test_shares_leave_out_what_the_host_hides(mask):
+    class Masked(Attention):
+        def forward(self, query, key):
+            return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (query, key, key)), **mask)
+
+    model, zeros = Model(), torch.zeros(1, 6, 1, 4)
+    model.layers[0] = Masked()
+    with dar.apply(model) as handle, handle.trace() as trace:
+        model(zeros, zeros, dar.Layout((3, 5), [(1, 3)]))  # The two queries see 4 and 5 keys.
+    each = (1 / 4 + 1 / 5) / 2
+    np.testing.assert_allclose(
+        list(trace.shares().values()), [[2 * each] * 2, [each] * 2, [1 - 3 * each] * 2], rtol=1e-6
+    )

@@ -1,7 +1,8 @@
 """The rule in plain PyTorch, for any device. Keys are never repeated per head."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +17,8 @@ _GPU_CHUNK = 2**24
 
 
 def weigh(query: Tensor, key: Tensor, layout: Layout, config: Config, scale: float, scale_keys: bool) -> Weighing:
-    device = key.device.type
-    full_precision = torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()
-    with stage("score"), full_precision:
-        scores = _score(_sampled(query, layout, config), _reference_keys(key, layout), scale)
+    with stage("score"), full_precision(key):
+        scores = _score(sampled_rows(query, layout, config), reference_rows(key, layout), scale)
     with stage("weigh"):
         weights = torch.cat([_weigh(group, config) for group in scores.split(group_sizes(layout, config))])
     if scale_keys:
@@ -28,7 +27,16 @@ def weigh(query: Tensor, key: Tensor, layout: Layout, config: Config, scale: flo
     return Weighing(scores, weights)
 
 
-def _sampled(query: Tensor, layout: Layout, config: Config) -> Tensor:
+def full_precision(like: Tensor) -> AbstractContextManager[Any]:
+    device = like.device.type
+    return torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()
+
+
+def heads_at_once(like: Tensor, probabilities_per_head: int) -> int:
+    return 1 if like.is_cpu else max(1, _GPU_CHUNK // probabilities_per_head)
+
+
+def sampled_rows(query: Tensor, layout: Layout, config: Config) -> Tensor:
     target = query[layout.target.start : layout.target.stop]
     count = min(config.queries, len(target))
     if count == len(target):
@@ -37,11 +45,11 @@ def _sampled(query: Tensor, layout: Layout, config: Config) -> Tensor:
     return target[torch.arange(count, device=query.device) * (len(target) - 1) // max(count - 1, 1)]
 
 
-def _reference_keys(key: Tensor, layout: Layout) -> Tensor:
+def reference_rows(key: Tensor, layout: Layout, dim: int = 0) -> Tensor:
     spans = layout.references
     if all(first.stop == second.start for first, second in pairwise(spans)):
-        return key[spans[0].start : spans[-1].stop]
-    return torch.cat([key[span.start : span.stop] for span in spans])
+        return key.narrow(dim, spans[0].start, spans[-1].stop - spans[0].start)
+    return torch.cat([key.narrow(dim, span.start, span.tokens) for span in spans], dim)
 
 
 def _score(query: Tensor, key: Tensor, scale: float) -> Tensor:
@@ -49,9 +57,9 @@ def _score(query: Tensor, key: Tensor, scale: float) -> Tensor:
     keys, kv_heads, _ = key.shape
     # The query heads that share a key head become rows of one matmul: (kv heads, rows, dim).
     rows = query.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2).to(dtype)
-    heads_at_once = 1 if key.is_cpu else max(1, _GPU_CHUNK // (rows.shape[1] * keys))
+    size = heads_at_once(key, rows.shape[1] * keys)
     scores = rows.new_zeros(keys)
-    for q, k in zip(rows.split(heads_at_once), key.transpose(0, 1).split(heads_at_once), strict=True):
+    for q, k in zip(rows.split(size), key.transpose(0, 1).split(size), strict=True):
         k = k.to(dtype)
         if suits_onednn(q, k):
             logits = onednn_linear(q * scale, k[0].contiguous())

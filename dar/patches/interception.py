@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dar.kernels.bias import attend_with_bias
+from dar.kernels.shares import HostMask
 from dar.patches.passes import PatchedLayer
 
 Function = Callable[..., Any]
@@ -28,29 +29,32 @@ class AttentionCall:
     def __init__(self, layer: PatchedLayer) -> None:
         self.layer, self.done = layer, False
 
-    def rebalance(self, query: Tensor, key: Tensor, scale: float | None, inplace: bool) -> tuple[Tensor, Tensor | None]:
+    def rebalance(
+        self, query: Tensor, key: Tensor, scale: float | None, inplace: bool, host: HostMask
+    ) -> tuple[Tensor, Tensor | None]:
         if self.done:
             return key, None
         self.done = True
-        return self.layer.rebalance(query, key, scale, inplace=inplace)
+        return self.layer.rebalance(query, key, scale, inplace=inplace, host=host)
 
     def attend(self, stock: Function, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """The built-in models', which give it keys that nothing else reads."""
-        key, bias = self.rebalance(query, key, options.get("scale"), True)
+        key, bias = self.rebalance(query, key, options.get("scale"), True, HostMask(options.get("mask")))
         return attend_with_bias(stock, query, key, value, bias, **options)
 
     def dispatch_attention_fn(self, stock: Function, *args: Any, **kwargs: Any) -> Tensor:
         named = dict(zip((*_SDPA_ARGUMENTS, "attention_kwargs"), args, strict=False)) | kwargs
         query, key, value = (named.pop(name) for name in _SDPA_ARGUMENTS[:3])
-        key, bias = self.rebalance(query, key, named.get("scale"), False)
         mask = named.pop("attn_mask", None)
+        host = HostMask(per_key_mask(mask), bool(named.get("is_causal")))
+        key, bias = self.rebalance(query, key, named.get("scale"), False, host)
         return attend_with_bias(partial(_dispatch, stock), query, key, value, bias, mask=mask, **named)
 
     def scaled_dot_product_attention(self, stock: Function, *args: Any, **kwargs: Any) -> Tensor:
         named = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | kwargs
         query, key, value = (named.pop(name).transpose(1, 2) for name in _SDPA_ARGUMENTS[:3])
-        key, bias = self.rebalance(query, key, named.get("scale"), False)
         attend, mask = partial(_heads_first, stock), named.pop("attn_mask", None)
+        key, bias = self.rebalance(query, key, named.get("scale"), False, HostMask(mask, bool(named.get("is_causal"))))
         return attend_with_bias(attend, query, key, value, bias, mask=mask, **named).transpose(1, 2)
 
 
@@ -65,6 +69,13 @@ class WatchSDPA(TorchFunctionMode):
         if func is _SDPA and not self.call.done:
             return self.call.scaled_dot_product_attention(func, *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
+
+
+def per_key_mask(mask: Any) -> Tensor | None:
+    """Outside PyTorch's own attention, a mask of two axes is (batch, keys). FlexAttention's is no tensor."""
+    if not isinstance(mask, Tensor):
+        return None
+    return mask[:, None, None] if mask.ndim == 2 else mask
 
 
 def flash_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

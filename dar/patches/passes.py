@@ -7,7 +7,7 @@ changes, and compiled layers never recompile for a new step or layout.
 import threading
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Optional
 
 import torch
@@ -16,13 +16,24 @@ from torch import Tensor
 from dar.config import Config, acts_at, adds_bias, limits_time
 from dar.errors import NotAppliedError
 from dar.kernels import backend_of, choose_kernel
-from dar.kernels.bias import SteeringBias, bias_from, with_bias_channel
-from dar.kernels.common import Weighing, stage, weighted
-from dar.layout import Layout, Pass, layout_per_row
+from dar.kernels.bias import SteeringBias, bias_from
+from dar.kernels.common import stage, weighted
+from dar.kernels.shares import Attention, HostMask, measure_attention
+from dar.layout import KeyRows, Layout, Pass, layout_per_row
 from dar.patches.blocks import OpenBlocks
 from dar.patches.recorder import recorders
 from dar.patches.steps import scheduler_step
-from dar.rule import OPERATOR_OPTIONS, check_tensors, needs_operator, ones_per_key, per_key, softmax_rows, weigh_rows
+from dar.rule import (
+    OPERATOR_OPTIONS,
+    check_tensors,
+    checked_scale,
+    needs_operator,
+    ones_per_key,
+    per_key,
+    rows_with_references,
+    softmax_rows,
+    weigh_rows,
+)
 
 if TYPE_CHECKING:
     from dar.patches.base import Patch
@@ -43,6 +54,7 @@ class SteeringBlock:
 running = _Running()
 steering_blocks: OpenBlocks[SteeringBlock] = OpenBlocks("dar_steering")
 _counting = threading.Lock()
+_NO_MASK = HostMask()
 
 
 class PatchedLayer:
@@ -54,20 +66,24 @@ class PatchedLayer:
         self._index_tensor = torch.tensor(index, device="cpu")
 
     def rebalance(
-        self, query: Tensor, key: Tensor, scale: float | None, *, inplace: bool = False
+        self, query: Tensor, key: Tensor, scale: float | None, *, inplace: bool = False, host: HostMask = _NO_MASK
     ) -> tuple[Tensor, Tensor | None]:
         """The keys to attend with, and what to add to each one's logit, if anything: (batch, keys).
 
         Tensors are (batch, tokens, heads, dim). `inplace` says that nothing else reads `key`, so it may be written to.
+        Only a trace reads `host`.
         """
         if needs_operator(key):
-            weights, bias = _weights_and_bias(query.detach(), key.detach(), self._index_tensor, scale)
+            mask = None if host.mask is None else host.mask.detach()
+            weights, bias = _weights_and_bias(
+                query.detach(), key.detach(), self._index_tensor, scale, mask, host.causal
+            )
             return weighted(key, weights), bias if running.biased else None
         state = current_pass()
         if not (layouts := state.enter(self.index, query, key)):
             return key, None
         key = key if inplace or self.config.effect == "bias" else key.clone()
-        return key, state.weigh(self.index, query, key, layouts, scale, scale_keys=True)[1]
+        return key, state.weigh(self.index, query, key, layouts, scale, host, scale_keys=True)[1]
 
 
 class PassState:
@@ -76,7 +92,7 @@ class PassState:
     def __init__(self, patch: "Patch", described: Pass, outer: "PassState | None") -> None:
         self.patch, self.layouts, self.keys, self.outer = patch, described.layouts, described.keys, outer
         self.branches = [self]  # The passes that go through the layers side by side with this one.
-        self.acted = False
+        self.acted, self._key_rows = False, described.key_rows
         # Reading these waits for the device, so only the first pass that calls a user's weighting collects them.
         self._valid: list[Tensor] | None = None if patch.weighting_checked else []
         self._rows = [self.layouts] if isinstance(self.layouts, Layout) else self.layouts
@@ -150,12 +166,20 @@ class PassState:
         return rows
 
     def weigh(
-        self, layer: int, query: Tensor, key: Tensor, layouts: Sequence[Layout], scale: float | None, scale_keys: bool
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        layouts: Sequence[Layout],
+        scale: float | None,
+        host: HostMask,
+        scale_keys: bool,
     ) -> tuple[Tensor | None, Tensor | None]:
         """What is left to apply, each (batch, keys) or None: the keys' weights, unless `scale_keys`, and their bias."""
         config, weights, bias = self.patch.layers[layer].config, None, None
         scales = config.effect == "scale"
         scale_keys &= scales
+        before = self._measure(config, query, key, layouts, scale, host) if self._record else {}
         with stage("rebalance"):
             weighings = weigh_rows(query, key, layouts, config, scale, scale_keys=scale_keys, valid=self._valid)
             own = {row: one.weights for row, one in weighings.items()}
@@ -171,30 +195,28 @@ class PassState:
         self.acted, self.patch.backend = True, backend_of(choose_kernel(config.backend, query, key))
         if self._record is not None:
             scaled = key if weights is None else weighted(key, weights)
-            self._trace(layer, query, scaled, bias, layouts, scale, weighings)
+            for row, after in self._measure(config, query, scaled, layouts, scale, host, bias).items():
+                scores = weighings[row].scores / softmax_rows(layouts[row], config, query.shape[2])
+                self._record(layer, row, layouts[row], before[row]._replace(scores=scores), after, own[row])
         return weights, bias
 
-    def _trace(
+    @torch.no_grad()
+    def _measure(
         self,
-        layer: int,
+        config: Config,
         query: Tensor,
         key: Tensor,
-        bias: Tensor | None,
         layouts: Sequence[Layout],
         scale: float | None,
-        before: dict[int, Weighing],
-    ) -> None:
-        """Scores the keys again, as the attention will see them."""
-        assert self._record is not None
-        config = replace(self.patch.layers[layer].config, weighting=None)
-        scale = key.shape[-1] ** -0.5 if scale is None else scale
-        if bias is not None:
-            query, key = with_bias_channel(query, key, bias, scale)
-            config = replace(config, backend="torch")  # Triton would be compiled again, for the longer head.
-        after = weigh_rows(query, key, layouts, config, scale, scale_keys=False)
-        for row, weighing in before.items():
-            summed = softmax_rows(layouts[row], config, query.shape[2])
-            self._record(layer, row, layouts[row], weighing, after[row].scores, summed)
+        host: HostMask,
+        bias: Tensor | None = None,
+    ) -> dict[int, Attention]:
+        """For a trace: the attention of each row that has references."""
+        scale, measured = checked_scale(scale, key), {}
+        for row, layout in rows_with_references(layouts, query, key).items():
+            key_rows = self._key_rows[row] if self._key_rows else KeyRows.of(layout, query.shape[1], key.shape[1])
+            measured[row] = measure_attention(query, key, row, layout, key_rows, config, scale, host, bias)
+        return measured
 
 
 def activate(state: PassState | None) -> None:
@@ -211,13 +233,20 @@ def current_pass() -> PassState:
 
 
 @torch.library.custom_op("dar::weights_and_bias", mutates_args=(), **OPERATOR_OPTIONS)  # type: ignore[call-overload]
-def _weights_and_bias(query: Tensor, key: Tensor, layer: Tensor, scale: Optional[float]) -> tuple[Tensor, Tensor]:  # noqa: UP045
-    state, index = current_pass(), int(layer)
+def _weights_and_bias(
+    query: Tensor,
+    key: Tensor,
+    layer: Tensor,
+    scale: Optional[float],  # noqa: UP045
+    mask: Optional[Tensor],  # noqa: UP045
+    causal: bool,
+) -> tuple[Tensor, Tensor]:
+    state, index, host = current_pass(), int(layer), HostMask(mask, causal)
     layouts = state.enter(index, query, key)
-    weights, bias = state.weigh(index, query, key, layouts, scale, scale_keys=False) if layouts else (None, None)
+    weights, bias = state.weigh(index, query, key, layouts, scale, host, False) if layouts else (None, None)
     weights = ones_per_key(key) if weights is None else weights
     # A copy, since compiled code may reuse an operator's result as scratch space.
     return weights, torch.zeros_like(weights) if bias is None else bias.to(weights, copy=True)
 
 
-_weights_and_bias.register_fake(lambda query, key, layer, scale: (ones_per_key(key), ones_per_key(key)))
+_weights_and_bias.register_fake(lambda query, key, *_: (ones_per_key(key), ones_per_key(key)))

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from dar.errors import InputError
-from dar.kernels.common import Weighing
+from dar.kernels.shares import Attention
 from dar.layout import Layout
 from dar.patches.blocks import OpenBlocks
-from dar.trace import RECORD, ReferenceMap, Trace
+from dar.trace import Trace
+from dar.trace.storage import RECORD, Contents, ReferenceMap
 
 # Each span's picture, and its token grid: the same in every guidance branch, while the offsets are not.
 _Pictures = tuple[tuple[int, tuple[int, ...]], ...]
@@ -41,16 +42,17 @@ class _Call:
     row: int
     pictures: _Pictures
     sums: Tensor  # (spans, 4): mass before, mass after, keys boosted, keys suppressed
+    shares: Tensor  # (spans + 2, 2): before and after, for each span, the text and the target
 
 
 class Recorder:
-    """Keeps four numbers for each span of each call, and one running sum for each key."""
+    """Keeps a few numbers for each span of each call, and running sums for each key of each layer."""
 
     def __init__(self) -> None:
         self.calls: list[_Call] = []
         self._times: list[Tensor | float | None] = []
         self._counts: list[tuple[int | None, int | None]] = []
-        self._totals: dict[tuple[int, _Pictures, torch.device], tuple[Tensor, int]] = {}
+        self._totals: dict[tuple[int, _Pictures, int, torch.device], tuple[Tensor, int]] = {}
         self.trace = Trace(self._read)
 
     def open_pass(self, time: Tensor | float | None, step: int | None, branch: int | None) -> Callable[..., None]:
@@ -60,21 +62,27 @@ class Recorder:
         return partial(self._record, len(self._times) - 1)
 
     def _record(
-        self, pass_index: int, layer: int, row: int, layout: Layout, before: Weighing, after: Tensor, summed: int
+        self,
+        pass_index: int,
+        layer: int,
+        row: int,
+        layout: Layout,
+        before: Attention,
+        after: Attention,
+        weights: Tensor,
     ) -> None:
-        """`summed` is the number of softmax rows in a score: sampled queries times heads."""
-        spans = layout.references
         pictures = tuple((image, span.grid or (span.tokens,)) for image, span in layout.numbered_references)
-        mass, weights = before.scores.float() / summed, before.weights.float()
-        per_key = torch.stack([mass, after.float() / summed, (weights > 1).float(), (weights < 1).float()])
-        sums = torch.stack([part.sum(1) for part in per_key.split([span.tokens for span in spans], dim=1)])
-        self.calls.append(_Call(pass_index, layer, row, pictures, sums))
-        total, count = self._totals.get((row, pictures, mass.device), (0, 0))
-        self._totals[row, pictures, mass.device] = (total + torch.stack([mass, weights]), count + 1)
+        per_key = torch.stack([one.float() for one in (before.scores, weights, after.scores)])
+        counted = torch.stack([per_key[0], per_key[2], (weights > 1).float(), (weights < 1).float()])
+        sums = torch.stack([part.sum(1) for part in counted.split([span.tokens for span in layout.references], dim=1)])
+        self.calls.append(_Call(pass_index, layer, row, pictures, sums, torch.stack([before.shares, after.shares], 1)))
+        name = (row, pictures, layer, per_key.device)
+        total, count = self._totals.get(name, (0, 0))
+        self._totals[name] = (total + per_key, count + 1)
         self.trace._forget()
 
-    def _read(self) -> tuple[np.ndarray, list[ReferenceMap]]:
-        return self._records(), self._maps()
+    def _read(self) -> Contents:
+        return Contents(self._records(), self._maps(by_layer=False), self._maps(by_layer=True))
 
     def _records(self) -> np.ndarray:
         times = [t.tolist() if isinstance(t, Tensor) else [math.nan if t is None else t] for t in self._times]
@@ -88,24 +96,26 @@ class Recorder:
             last_time, last_index = time[0], index
         records = []
         for call in self.calls:
-            time, sums = times[call.pass_index], call.sums.cpu().numpy()
+            time, sums, shares = times[call.pass_index], call.sums.cpu().numpy(), call.shares.cpu().numpy()
             where = (*places[call.pass_index], call.row, call.layer)
             for image in dict.fromkeys(image for image, _ in call.pictures):
                 own = [index for index, (shown, _) in enumerate(call.pictures) if shown == image]
                 before, after, boosted, suppressed = sums[own].sum(0)
                 keys = sum(math.prod(call.pictures[index][1]) for index in own)
                 at = time[call.row if call.row < len(time) else 0]
-                records.append((*where, image, at, before, after, boosted / keys, suppressed / keys))
+                parts = (*shares[own].sum(0), *shares[-2:].ravel())
+                records.append((*where, image, at, before, after, boosted / keys, suppressed / keys, *parts))
         return np.array(records, dtype=RECORD)
 
-    def _maps(self) -> list[ReferenceMap]:
-        merged: dict[tuple[int, _Pictures], list[tuple[np.ndarray, int]]] = {}
-        for (row, pictures, _), (total, count) in self._totals.items():
-            merged.setdefault((row, pictures), []).append((total.cpu().numpy(), count))
+    def _maps(self, by_layer: bool) -> list[ReferenceMap]:
+        merged: dict[tuple[int, _Pictures, int | None], list[tuple[np.ndarray, int]]] = {}
+        for (row, pictures, own_layer, _), (total, count) in self._totals.items():
+            merged.setdefault((row, pictures, own_layer if by_layer else None), []).append((total.cpu().numpy(), count))
         maps = []
-        for (row, pictures), parts in merged.items():
+        for (row, pictures, layer), parts in merged.items():
             mean = np.sum([total for total, _ in parts], axis=0) / sum(count for _, count in parts)
             ends = np.cumsum([math.prod(grid) for _, grid in pictures])
-            for (image, grid), (score, weight) in zip(pictures, np.split(mean, ends[:-1], axis=1), strict=True):
-                maps.append(ReferenceMap(row, image, score.reshape(grid), weight.reshape(grid)))
+            for (image, grid), values in zip(pictures, np.split(mean, ends[:-1], axis=1), strict=True):
+                score, weight, score_after = values.reshape(3, *grid)
+                maps.append(ReferenceMap(row, image, score, weight, score_after, layer))
         return maps

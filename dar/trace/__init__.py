@@ -3,37 +3,38 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dar.trace.storage import RECORD, ReferenceMap, read_trace, write_trace
+from dar.errors import InputError
+from dar.trace.shares import mean_shares, select, table
+from dar.trace.storage import RECORD, Contents, ReferenceMap, read_trace, write_trace
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from PIL import Image
 
     from dar.images import Picture
+    from dar.trace.heat import ColourKey
 
 __all__ = ["RECORD", "TRACE_SUFFIX", "ReferenceMap", "Trace"]
 
 # In place of a picture's suffix. No evaluator takes such a file for a generation.
 TRACE_SUFFIX = ".trace.safetensors"
 
-_Contents = tuple[np.ndarray, list[ReferenceMap]]
-
 
 class Trace:
     """Get one from `with handle.trace() as trace:` or `Trace.load(path)`."""
 
-    def __init__(self, read: Callable[[], _Contents]) -> None:
+    def __init__(self, read: Callable[[], Contents]) -> None:
         self._read = read
-        self._contents: _Contents | None = None
+        self._contents: Contents | None = None
 
     def _forget(self) -> None:
         self._contents = None
 
-    def _fetch(self) -> _Contents:
+    def _fetch(self) -> Contents:
         if self._contents is None:
             self._contents = self._read()
         return self._contents
@@ -42,34 +43,70 @@ class Trace:
     def records(self) -> np.ndarray:
         """A structured array with an entry for each reference in each rebalanced call.
 
-        Fields: step, branch, row, layer, image, time, mass_before, mass_after, boosted, suppressed.
+        Fields: step, branch, row, layer, image, time, mass_before, mass_after, boosted, suppressed, share_before,
+        share_after, text_before, text_after, target_before, target_after.
         """
-        return self._fetch()[0]
+        return self._fetch().records
 
     @property
     def maps(self) -> list[ReferenceMap]:
         """Each span's mean score and weight on its token grid."""
-        return self._fetch()[1]
+        return self._fetch().maps
+
+    @property
+    def layer_maps(self) -> list[ReferenceMap]:
+        """The same for each layer."""
+        return self._fetch().layer_maps
+
+    def shares(self, *, branch: int = 0, row: int = 0) -> dict[str, tuple[float, float]]:
+        """The mean part of all attention, (before, after), that "image 1" and so on, "text" and "target" got."""
+        return mean_shares(select(self.records, branch, row))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_trace(Path(path), self.records, self.maps)
+        write_trace(Path(path), self._fetch())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Trace":
         contents = read_trace(Path(path))
         return cls(lambda: contents)
 
-    def overlays(self, references: "Sequence[Picture]", *, row: int = 0) -> "list[Image.Image]":
-        """Each reference with its mean score laid over it, at the size it was given."""
-        from dar.trace.plots import overlays
+    def overlays(
+        self,
+        references: "Sequence[Picture]",
+        *,
+        row: int = 0,
+        show: str = "score",
+        layer: int | None = None,
+        key: "ColourKey | None" = None,
+    ) -> "list[Image.Image]":
+        """A heat map of each reference, at the size it was given. All are on the scale of `colour_key`.
 
-        return overlays(self.maps, references, row)
+        Args:
+            show: "score", "score_after" or "weight".
+            layer: By default, the mean over layers.
+            key: Another trace's colour key, to compare the two on one scale.
+        """
+        from dar.trace.heat import overlays
 
-    def plot_heat(self, references: "Sequence[Picture]", *, row: int = 0) -> "Figure":
-        """The references, with the mean score and the mean weight of each of their spans."""
+        return overlays(self._maps_of(row, layer), references, show, key)
+
+    def colour_key(self, *, row: int = 0, show: str = "score", layer: int | None = None) -> "ColourKey":
+        """What the colours of `overlays` with these arguments mean."""
+        from dar.trace.heat import colour_key
+
+        return colour_key(self._maps_of(row, layer), show)
+
+    def plot_heat(self, references: "Sequence[Picture]", *, row: int = 0, layer: int | None = None) -> "Figure":
+        """The references, with the score before and after, and the weight, of each of their spans."""
         from dar.trace.plots import plot_heat
 
-        return plot_heat(self.maps, references, row)
+        return plot_heat(self._maps_of(row, layer), references)
+
+    def plot_shares(self, *, branch: int = 0, row: int = 0) -> "Figure":
+        """Each part's share of all attention by layer and by step, and how rebalancing and steering changed it."""
+        from dar.trace.plots import plot_shares
+
+        return plot_shares(select(self.records, branch, row))
 
     def plot_mass(self) -> "Figure":
         """Each reference's attention mass over the steps, before and after, with a panel for each branch."""
@@ -77,22 +114,16 @@ class Trace:
 
         return plot_mass(self.records)
 
+    def _maps_of(self, row: int, layer: int | None) -> list[ReferenceMap]:
+        if layer is not None and layer not in (layers := sorted({one.layer or 0 for one in self.layer_maps})):
+            found = f"only of layers {layers}" if layers else "and a version 1 trace has only their mean"
+            raise InputError(f"There are no maps of layer {layer!r}, {found}.")
+        maps = [one for one in (*self.maps, *self.layer_maps) if (one.row, one.layer) == (row, layer)]
+        if not maps:
+            raise InputError(f"Row {row} of the trace has no references.")
+        return maps
+
     def __str__(self) -> str:
-        records: Any = self.records
-        if not len(records):
-            return "DAR trace: nothing was rebalanced."
-        steps, layers = (len(np.unique(records[name])) for name in ("step", "layer"))
-        lines = [
-            f"DAR trace: means over {steps} steps and {layers} layers",
-            "branch  row  reference  mass before  mass after  boosted  suppressed",
-        ]
-        groups = records[["branch", "row", "image"]]
-        for group in np.unique(groups):
-            mean = {name: records[name][groups == group].mean() for name in RECORD.names or ()}
-            lines.append(
-                f"{group['branch']:>6}{group['row']:>5}{group['image']:>11}{mean['mass_before']:>13.3f}"
-                f"{mean['mass_after']:>12.3f}{mean['boosted']:>9.1%}{mean['suppressed']:>12.1%}"
-            )
-        return "\n".join(lines)
+        return table(self.records)
 
     __repr__ = __str__

@@ -1,55 +1,82 @@
-"""Pictures of a trace. Figures are made without pyplot, so they need no display and leave no global state."""
+"""Figures of a trace. They are made without pyplot, so they need no display and leave no global state."""
 
+import io
 from collections.abc import Sequence
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
-from PIL import Image
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from dar.errors import InputError
-from dar.images import Picture, open_picture
+from dar.images import Picture
+from dar.trace.heat import colour_key, open_references, overlay, value_maps
+from dar.trace.shares import parts
 from dar.trace.storage import ReferenceMap
 
-_HEAT = "inferno"
-_OPACITY = 0.6
+_TITLES = {"score": "attention before", "score_after": "attention after", "weight": "weight"}
+_OTHER_COLOURS = {"text": "0.6", "target": "0.15"}
+_LARGEST_SIDE = 512
 
 
-def overlays(maps: list[ReferenceMap], references: Sequence[Picture], row: int) -> list[Image.Image]:
-    """Each picture has its own colour scale, from 0 to its highest score. A picture's spans are added up."""
-    pictures, shown = _match(maps, references, row)
-    results = []
-    for image, picture in enumerate(pictures):
-        # Times the token count, a score is a density, so grids of different sizes can be added.
-        spans = [_stretched(one.score * one.score.size, picture.size) for one in shown if one.image == image]
-        heat = np.nan_to_num(np.sum(spans, axis=0))
-        colours = colormaps[_HEAT](heat / (heat.max() or 1), bytes=True)[..., :3]
-        results.append(Image.blend(_grey(picture), Image.fromarray(colours), _OPACITY))
-    return results
+class NotebookFigure(Figure):
+    """Jupyter draws a plain Figure only once pyplot has been used."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(png := io.BytesIO(), format="png")
+        return png.getvalue()
 
 
-def plot_heat(maps: list[ReferenceMap], references: Sequence[Picture], row: int) -> Figure:
-    pictures, shown = _match(maps, references, row)
-    figure = Figure(figsize=(10, 2.8 * len(shown)), layout="constrained")
-    reach = max(float(np.abs(one.weight - 1).max()) for one in shown) or 0.01
-    for axes, one in zip(figure.subplots(len(shown), 3, squeeze=False), shown, strict=True):
-        picture = pictures[one.image].copy()
-        picture.thumbnail((768, 768))
-        extent = (0, picture.width, picture.height, 0)
-        axes[0].imshow(picture, extent=extent)
-        axes[0].set_title(f"reference {one.image} ({one.score.shape[1]}x{one.score.shape[0]} tokens)")
-        panels = (
-            ("mean score (1 = even share)", one.score * sum(other.score.size for other in shown), _HEAT, 0, None),
-            ("mean weight", one.weight, "RdBu_r", 1 - reach, 1 + reach),
-        )
-        for axis, (title, values, colours, low, high) in zip(axes[1:], panels, strict=True):
-            axis.imshow(_grey(picture), extent=extent)
-            heat = axis.imshow(values, colours, vmin=low, vmax=high, alpha=0.7, extent=extent, interpolation="nearest")
-            axis.set_title(title)
-            figure.colorbar(heat, cax=axis.inset_axes((1.03, 0, 0.05, 1)))
-        for axis in axes:
-            axis.set_axis_off()
+def plot_heat(maps: list[ReferenceMap], references: Sequence[Picture]) -> Figure:
+    pictures = [picture.copy() for picture in open_references(maps, references)]
+    for picture in pictures:
+        picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    shown = [show for show in _TITLES if getattr(maps[0], show) is not None]
+    heights = [2.5 * min(1.5, pictures[one.image].height / pictures[one.image].width) + 0.3 for one in maps]
+    figure = NotebookFigure(figsize=(2.6 * (1 + len(shown)), sum(heights) + 0.8), layout="constrained")
+    columns = figure.subplots(len(maps), 1 + len(shown), squeeze=False, height_ratios=heights).T
+    for axis, one in zip(columns[0], maps, strict=True):
+        axis.imshow(pictures[one.image])
+        axis.set_title(f"image {one.image + 1} ({one.score.shape[1]}x{one.score.shape[0]} tokens)")
+    for column, show in zip(columns[1:], shown, strict=True):
+        key = colour_key(maps, show)
+        for axis, one, values in zip(column, maps, value_maps(maps, show), strict=True):
+            axis.imshow(overlay(values, pictures[one.image], key))
+        column[0].set_title(_TITLES[show])
+        colours = ScalarMappable(Normalize(key.low, key.high), key.colormap)
+        bar = figure.colorbar(colours, ax=column, location="bottom", shrink=0.9, aspect=15, pad=0.02)
+        bar.set_label(key.label.replace(" (", "\n("), fontsize="small")
+    for axis in columns.flat:
+        axis.set_axis_off()
+    return figure
+
+
+def plot_shares(records: np.ndarray) -> Figure:
+    """Of one branch and row. The change has panels of its own, since it is often too small to see beside the shares."""
+    if np.isnan(records["share_before"]).all():
+        raise InputError("This trace has no shares, as it was saved in version 1. Trace the picture again.")
+    figure = NotebookFigure(figsize=(10, 5.6), layout="constrained")
+    axes = figure.subplots(2, 2, sharex="col", sharey="row", height_ratios=(3, 2))
+    for (top, bottom), field, other in zip(axes.T, ("layer", "step"), ("steps", "layers"), strict=True):
+        for number, (name, part) in enumerate(parts(records).items()):
+            colour, places = _OTHER_COLOURS.get(name, f"C{number}"), part.records[field]
+            before, after = _means(part.before, places), _means(part.after, places)
+            top.plot(np.unique(places), before, "--", marker="o", markersize=4, fillstyle="none", color=colour)
+            top.plot(np.unique(places), after, ".-", color=colour, label=name)
+            bottom.plot(np.unique(places), 100 * (after - before), ".-", color=colour)
+        top.set_title(f"by {field}, mean over {other}")
+        bottom.set_xlabel(field)
+        bottom.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        bottom.axhline(0, color="0.85", zorder=0)
+    axes[0, 0].set(ylabel="share of all attention", ylim=(0, None))
+    axes[0, 0].yaxis.set_major_formatter(PercentFormatter(1))
+    axes[1, 0].set_ylabel("change, in points")
+    styles = [
+        Line2D([], [], color="0.4", linestyle=style, label=when) for when, style in (("before", "--"), ("after", "-"))
+    ]
+    figure.legend(handles=axes[0, 0].get_legend_handles_labels()[0] + styles, loc="outside right center", frameon=False)
     return figure
 
 
@@ -58,15 +85,14 @@ def plot_mass(records: np.ndarray) -> Figure:
         raise InputError("The trace is empty, so there is nothing to plot.")
     branches = records[["branch", "row"]]
     panels = np.unique(branches)
-    figure = Figure(figsize=(2 + 4 * len(panels), 3.4), layout="constrained")
+    figure = NotebookFigure(figsize=(2 + 4 * len(panels), 3.4), layout="constrained")
     axes = figure.subplots(1, len(panels), squeeze=False, sharex=True, sharey=True)[0]
     for axis, panel in zip(axes, panels, strict=True):
         for image in np.unique(records["image"][branches == panel]):
             own = records[(branches == panel) & (records["image"] == image)]
-            steps = np.unique(own["step"])
             for when, style in (("before", "--"), ("after", ".-")):
-                mass = [own[f"mass_{when}"][own["step"] == step].mean() for step in steps]
-                axis.plot(steps, mass, style, color=f"C{image}", label=f"reference {image}, {when}")
+                mass = _means(own[f"mass_{when}"], own["step"])
+                axis.plot(np.unique(own["step"]), mass, style, color=f"C{image}", label=f"image {image + 1}, {when}")
         row = f", row {panel['row']}" if records["row"].any() else ""
         axis.set(title=f"branch {panel['branch']}{row}", xlabel="step")
         axis.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -75,22 +101,5 @@ def plot_mass(records: np.ndarray) -> Figure:
     return figure
 
 
-def _match(
-    maps: list[ReferenceMap], references: Sequence[Picture], row: int
-) -> tuple[list[Image.Image], list[ReferenceMap]]:
-    shown = [one for one in maps if one.row == row]
-    traced = sorted({one.image for one in shown})
-    if not shown or traced != list(range(len(references))):
-        raise InputError(f"Row {row} of the trace has {len(traced)} references, but {len(references)} were given.")
-    if any(one.score.ndim != 2 for one in shown):
-        raise InputError("The trace has no token grids. Give each reference a dar.Span with grid=(rows, columns).")
-    return [open_picture(reference) for reference in references], shown
-
-
-def _stretched(values: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    return np.asarray(Image.fromarray(values.astype(np.float32)).resize(size, Image.Resampling.BILINEAR))
-
-
-def _grey(picture: Image.Image) -> Image.Image:
-    """So that the picture's own colours are not taken for heat."""
-    return picture.convert("L").convert("RGB")
+def _means(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return np.array([values[places == place].mean() for place in np.unique(places)])

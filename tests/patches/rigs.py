@@ -41,19 +41,24 @@ class Tokens(NamedTuple):
 
 @dataclass
 class Rig:
-    """`rows` gives, for the number of keys of a joint attention, each batch row's target queries and references."""
+    """`rows` gives, for the number of keys of a joint attention, each batch row's target queries and references.
+    `cached` gives, for the same, how many rows later the target's keys are than those queries."""
 
     model: Any
     run: Callable
     rows: dict
+    cached: Callable = lambda keys: 0
 
     def mask(self, image, quadrants):
         """A picture of that reference's shape, in four flat parts."""
         rows, columns = next(one.grid for one in next(iter(self.rows.values()))[0][1] if one.image == image)
         return Image.fromarray(np.kron(np.array(quadrants) * 255, np.ones((8 * rows, 8 * columns))).astype(np.uint8))
 
-    def expected(self, strength=(1, 1), quadrants=(None, None), rebalance=None, listed=None):
-        """`rebalance` holds the options of DAR's oracle, which acts first. `listed(weights)` lists keys by those."""
+    def expected(self, strength=(1, 1), quadrants=(None, None), rebalance=None, listed=None, shares=None):
+        """`rebalance` holds the options of DAR's oracle, which acts first. `listed(weights)` lists keys by those.
+
+        `shares` collects, for each call with references, the (before, after) of image 1, image 2, text and target.
+        """
         stock = F.scaled_dot_product_attention
 
         def attention(query, key, value, attn_mask=None, *args, **options):
@@ -63,9 +68,9 @@ class Rig:
             for row, (target, references) in enumerate(self.rows[key.shape[2]]):
                 q, k, v, times = query[row], key[row], value[row], np.ones(key.shape[2])
                 spans = [(start, start + rows * columns) for _, start, (rows, columns) in references]
+                shift = min(0, q.shape[1] - target[1])  # OmniGen2's last layer has only the target's queries.
+                where = (target[0] + shift, target[1] + shift)
                 if rebalance is not None and spans:
-                    shift = min(0, q.shape[1] - target[1])  # OmniGen2's last layer has only the target's queries.
-                    where = (target[0] + shift, target[1] + shift)
                     scaled, *_, weights = oracle(q.transpose(0, 1), k.transpose(0, 1), where, spans, **rebalance)
                     if listed:
                         times[np.concatenate([np.arange(*span) for span in spans])] = listed(weights)
@@ -77,8 +82,21 @@ class Rig:
                     times *= 4
                 assert not (times % 1).any()
                 index = torch.from_numpy(np.repeat(np.arange(len(times)), times.astype(int)))
-                mask = None if attn_mask is None else attn_mask[row % len(attn_mask)][None, ..., index]
-                attended.append(stock(q[None], k[None, :, index], v[None, :, index], mask, *args, **options))
+
+                def attend(k, v, index, q=q, row=row):
+                    mask = None if attn_mask is None else attn_mask[row % len(attn_mask)][None, ..., index]
+                    return stock(q[None], k[None, :, index], v[None, :, index], mask, *args, **options)
+
+                attended.append(attend(k, v, index))
+                if shares is not None and spans:  # With a label as each key's value, attention sums by label.
+                    labels = torch.full((key.shape[2],), 2)
+                    labels[torch.arange(*target) + self.cached(key.shape[2])] = 3
+                    for (image, *_), span in zip(references, spans, strict=True):
+                        labels[slice(*span)] = image
+                    values = F.one_hot(labels, v.shape[-1]).to(v).expand_as(v)
+                    both = torch.cat([attend(key[row], values, slice(None)), attend(k, values, index)])
+                    sampled = np.linspace(where[0], where[1] - 1, min(64, where[1] - where[0])).astype(int)
+                    shares.append(both[:, :, sampled, :4].mean((1, 2)).T.numpy())
             return torch.cat(attended)
 
         with mock.patch.object(F, "scaled_dot_product_attention", attention):
@@ -128,7 +146,7 @@ def _diffusers(name):
         (target, [Tokens(image, start, GRIDS[image]) for image, (start, _) in enumerate(spans or ())])
         for target, spans in call.spans
     ]
-    return Rig(model, lambda: call(model), {call.keys: rows})
+    return Rig(model, lambda: call(model), {call.keys: rows}, lambda _: 36 if name == "klein_kv" else 0)
 
 
 class Attention(torch.nn.Linear):
@@ -197,4 +215,4 @@ def _bagel(pipe):
         if branch["spans"]:
             spans = [Tokens(n, span["start"], grid) for (n, grid), span in zip(grids, branch["spans"], strict=True)]
             rows[branch["cache_len"] + tokens + 2] = [((1, tokens + 1), spans)]
-    return Rig(pipe, lambda: case.latents(pipe, num_timesteps=2), rows)
+    return Rig(pipe, lambda: case.latents(pipe, num_timesteps=2), rows, lambda keys: keys - tokens - 2)

@@ -44,6 +44,12 @@ def steered(rig, strength=None, masks=None, outside=0.0, **options):
         return rig.run()
 
 
+def shares_by_call(trace):
+    first, second = trace.records[::2], trace.records[1::2]
+    parts = ((first, "share"), (second, "share"), (first, "text"), (second, "target"))
+    return np.moveaxis([[records[f"{name}_{when}"] for when in ("before", "after")] for records, name in parts], -1, 0)
+
+
 @on(*HOSTS)
 class TestEveryHost:
     def test_strength_two_lists_the_keys_twice_and_nothing_else_is_built(self, rig):
@@ -82,6 +88,14 @@ class TestEveryHost:
         wanted = rig.expected((1, 2), rebalance={"gamma": 0.5}, listed=lambda weights: weights)
         assert_within(steered(rig, [1, 2], gamma=0.5, effect="bias"), wanted, TOLERANCE)
 
+    def test_a_trace_has_the_true_shares_and_changes_no_bit(self, rig):
+        wanted, steering = [], ([3, 2], [None, rig.mask(1, LEFT_HIDDEN)])
+        rig.expected((3, 2), (None, LEFT_HIDDEN), rebalance={}, shares=wanted)
+        with dar.apply(rig.model) as handle, handle.steer(*steering), handle.trace() as trace:
+            output = rig.run()
+        np.testing.assert_allclose(shares_by_call(trace), wanted, atol=1e-5)
+        assert torch.equal(output, steered(rig, *steering, gamma=0.15))
+
     def test_a_wrong_count_names_the_reference(self, rig):
         with pytest.raises(InputError, match="there is no image 3"):
             steered(rig, [1, 2, 1])
@@ -105,7 +119,8 @@ def test_compiled_blocks_are_steered_and_new_values_do_not_recompile(name):
     with open_rig(name) as rig:
         cases = [((1, 2), None), ((0, 0.5), None), ((1, 1), LEFT_HIDDEN), ((2, 3), TOP_RIGHT_HIDDEN)]
         wanted = [rig.expected(strength, (None, quadrants)) for strength, quadrants in cases]
-        counter, graphs = GraphCounter(), []
+        counter, graphs, shares = GraphCounter(), [], []
+        rig.expected((1, 2), shares=shares)
         for block in getattr(rig.model, "layers", None) or rig.model.transformer_blocks:
             block.compile(backend=counter, fullgraph=True)
         with dar.apply(rig.model, gamma=0) as handle:
@@ -113,7 +128,10 @@ def test_compiled_blocks_are_steered_and_new_values_do_not_recompile(name):
                 with handle.steer(strength, [None, quadrants and rig.mask(1, quadrants)]):
                     assert_within(rig.run(), expected, TOLERANCE)
                 graphs.append(counter.graphs)
-    assert 0 < graphs[0] == graphs[-1]
+            with handle.steer([1, 2]), handle.trace() as trace:
+                rig.run()
+    assert 0 < graphs[0] == counter.graphs
+    np.testing.assert_allclose(shares_by_call(trace), shares, atol=1e-5)
 
 
 @on("registered")

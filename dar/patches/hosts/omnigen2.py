@@ -11,11 +11,12 @@ from torch import Tensor
 
 from dar.config import Config, acts_in, with_options
 from dar.errors import InputError, NotAppliedError, UnsupportedError
+from dar.kernels.shares import HostMask
 from dar.layout import Layout, Pass, spans_from_grids
 from dar.patches import shim
 from dar.patches.base import HookedPatch, transformer_of
 from dar.patches.handle import Handle, attach, patch_on
-from dar.patches.interception import AttentionCall, Function, WatchSDPA, flash_arguments, flash_with_bias
+from dar.patches.interception import AttentionCall, Function, WatchSDPA, flash_arguments, flash_with_bias, per_key_mask
 from dar.patches.passes import PatchedLayer, running
 
 _UPSTREAM_FUNCTIONS = ("apply_rotary_emb", "flash_attn_varlen_func")
@@ -80,7 +81,7 @@ class OmniGen2Processor:
         kwargs |= {"encoder_hidden_states": encoder_hidden_states}
         if self._built_in:
             return shim.intercepting(AttentionCall(self._layer), self._stock, attn, hidden_states, **kwargs)
-        call = _UpstreamCall(self._layer, getattr(attn, "scale", None))
+        call = _UpstreamCall(self._layer, getattr(attn, "scale", None), HostMask(per_key_mask(attention_mask)))
         with WatchSDPA(call) if running.biased else nullcontext():
             attended = shim.intercepting(call, self._stock, attn, hidden_states, **kwargs)
         if call.bias is not None:
@@ -95,9 +96,9 @@ class _UpstreamCall(AttentionCall):
     """Upstream triples and unpads its keys before it attends. So they are rebalanced as they leave RoPE, where the
     query comes first and each is a fresh tensor, and only the bias waits for the attention."""
 
-    def __init__(self, layer: PatchedLayer, scale: float | None) -> None:
+    def __init__(self, layer: PatchedLayer, scale: float | None, host: HostMask) -> None:
         super().__init__(layer)
-        self.scale = scale
+        self.scale, self.host = scale, host
         self.query: Tensor | None = None
         self.bias: Tensor | None = None
 
@@ -106,17 +107,19 @@ class _UpstreamCall(AttentionCall):
         if self.query is None:
             self.query = rotated
         else:
-            rotated, self.bias = self.layer.rebalance(self.query, rotated, self.scale, inplace=True)
+            rotated, self.bias = self.layer.rebalance(self.query, rotated, self.scale, inplace=True, host=self.host)
             self.query = None
         return rotated
 
-    def rebalance(self, query: Tensor, key: Tensor, scale: float | None, inplace: bool) -> tuple[Tensor, Tensor | None]:
+    def rebalance(
+        self, query: Tensor, key: Tensor, scale: float | None, inplace: bool, host: HostMask
+    ) -> tuple[Tensor, Tensor | None]:
         bias, self.bias, self.done = self.bias, None, True
         return key, bias
 
     def flash_attn_varlen_func(self, stock: Function, *args: Any, **kwargs: Any) -> Tensor:
         named = flash_arguments(args, kwargs)
-        bias, starts = self.rebalance(named["q"], named["k"], None, False)[1], named["cu_seqlens_k"]
+        bias, starts = self.rebalance(named["q"], named["k"], None, False, self.host)[1], named["cu_seqlens_k"]
         if bias is not None:  # Padding ends each row, so a packed key's column is its distance from the row's start.
             packed = torch.arange(len(named["k"]), device=starts.device, dtype=starts.dtype)
             rows = torch.bucketize(packed, starts[1:], right=True)

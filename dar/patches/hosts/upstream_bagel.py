@@ -16,7 +16,8 @@ from torch import Tensor
 
 from dar.config import Config
 from dar.errors import NotAppliedError, UnsupportedError
-from dar.layout import Layout, Pass, Span
+from dar.kernels.shares import HostMask
+from dar.layout import KeyRows, Layout, Pass, Span
 from dar.patches import shim
 from dar.patches.base import Patch, transformer_of
 from dar.patches.interception import AttentionCall, Function, flash_arguments, flash_with_bias
@@ -121,7 +122,8 @@ class UpstreamBagelPatch(Patch):
         self._wire()
         timestep = getattr(_embedded, "time_embedder", None)
         time = None if timestep is None else 1 - timestep.flatten()[:1].float()
-        self.begin([Pass(packed_layouts(samples, queries), time, sum(cached) + sum(queries))])
+        key_rows = packed_key_rows(samples, queries)
+        self.begin([Pass(packed_layouts(samples, queries), time, sum(cached) + sum(queries), key_rows=key_rows)])
         output = None
         try:
             output = stock(*args, **kwargs)
@@ -181,7 +183,7 @@ class _PackedCall(AttentionCall):
         # Each sample is a batch row that views the whole packed tensor, of which its layout names its own part.
         query, key = (named[name].expand(len(named["cu_seqlens_k"]) - 1, -1, -1, -1) for name in "qk")
         # Where there are references, upstream has just copied the cache into these keys.
-        scaled, bias = self.rebalance(query, key, named.get("softmax_scale"), True)
+        scaled, bias = self.rebalance(query, key, named.get("softmax_scale"), True, HostMask())
         if scaled is key or len(scaled) == 1:
             named["k"] = scaled[0]
         else:
@@ -227,6 +229,14 @@ def packed_layouts(samples: Sequence[Sample], queries: Sequence[int]) -> list[La
     return [
         Layout((query + 1, query + rows - 1), [span.shifted(key) for span in sample.references])
         for sample, rows, query, key in zip(samples, queries, first_queries, first_keys, strict=False)
+    ]
+
+
+def packed_key_rows(samples: Sequence[Sample], queries: Sequence[int]) -> list[KeyRows]:
+    ends = pairwise(accumulate((one.length + rows for one, rows in zip(samples, queries, strict=True)), initial=0))
+    return [
+        KeyRows(Span(start, stop), Span(start + sample.length + 1, stop - 1))
+        for sample, (start, stop) in zip(samples, ends, strict=True)
     ]
 
 
