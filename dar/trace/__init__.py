@@ -36,7 +36,7 @@ class Trace:
 
     def _fetch(self) -> Contents:
         if self._contents is None:
-            self._contents = self._read()
+            self._contents = Contents(*self._read())
         return self._contents
 
     @property
@@ -56,7 +56,7 @@ class Trace:
     @property
     def layer_maps(self) -> list[ReferenceMap]:
         """The same for each layer."""
-        return self._fetch().layer_maps
+        return list(self._fetch().layer_maps)
 
     def shares(self, *, branch: int = 0, row: int = 0) -> dict[str, tuple[float, float]]:
         """The mean part of all attention, (before, after), that "image 1" and so on, "text" and "target" got."""

@@ -1,6 +1,7 @@
 """A trace's contents and its file: safetensors, with the format and version in the header."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ class ReferenceMap:
 class Contents(NamedTuple):
     records: np.ndarray
     maps: list[ReferenceMap]
-    layer_maps: list[ReferenceMap]
+    layer_maps: Sequence[ReferenceMap] = ()
 
 
 def write_trace(path: Path, contents: Contents) -> None:
