@@ -43,7 +43,7 @@ class Study:
         """`dar` has the options that are not the default; None is a run without DAR."""
         suite = self.suite
         record = {"model": "/weights/tiny", "model_fingerprint": "aa", "dtype": "float32", "run_seed": seed} | record
-        record |= {"dar": None if dar is None else DAR | dar, "settings": {"steps": steps}}
+        record |= {"dar": None if dar is None else DAR | dar, "settings": {"steps": steps} | record.get("settings", {})}
         for case, count in zip(suite.read_cases()[0], passes, strict=False):
             picture = Image.new("L", (8, 8), count)
             save_picture(suite.project.generation_path(name, case), picture, record | {"prompt": case.prompt})

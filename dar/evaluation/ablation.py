@@ -9,7 +9,7 @@ from typing import Any
 from dar.errors import InputError
 from dar.evaluation.comparison import FEW_CASES, Difference, paired_difference, shared_cases, stale_warnings, unlike
 from dar.evaluation.confounds import confounds
-from dar.evaluation.setups import Options, distinct_values, options_of, options_text, values_text
+from dar.evaluation.setups import STEERING, Options, comparable, distinct_values, options_of, options_text, values_text
 from dar.evaluation.storage import RunResults, load_judged, load_results
 from dar.suites import CaseKey, Suite
 from dar.suites.base import mean
@@ -95,8 +95,8 @@ def _of_runs(runs: Sequence[RunResults], pool_seeds: bool) -> list[Variant]:
     """Goes by what the results say was run. Runs that do not say stay apart, under their names."""
     shared = set(shared_cases(runs))
     groups: list[tuple[Options, Variant]] = []
-    for run in runs:
-        options = options_of(each.setup for each in run.results if each.key in shared)
+    every = comparable([options_of(each.setup for each in run.results if each.key in shared) for run in runs])
+    for run, options in zip(runs, every, strict=True):
         seed = options.pop("seed", [None])[0]
         alike = (each for others, each in groups if options and _identity(others) == _identity(options))
         variant = next((each for each in alike if pool_seeds and seed not in each.seeds), None)
@@ -117,6 +117,8 @@ def _of_runs(runs: Sequence[RunResults], pool_seeds: bool) -> list[Variant]:
 
 def _label_by_differences(groups: list[tuple[Options, Variant]]) -> None:
     seen = distinct_values(_identity(options) for options, _ in groups)
+    for name in filter(seen.__contains__, STEERING):
+        seen[name] += [None] * any(name not in options for options, _ in groups)
     differing = [name for name, values in seen.items() if len(values) > 1 and name != "dar"]
     for options, variant in groups:
         for name in filter(options.__contains__, differing):
@@ -133,8 +135,8 @@ def _label(options: dict[str, Any], dar: bool) -> str:
 def _identity(options: Options) -> Options:
     """A model is known by its content, wherever it lies."""
     identity = dict(options)
-    if any(fingerprint := identity.pop("model_fingerprint", [])):
-        identity["model"] = fingerprint
+    if options:
+        identity["model"] = identity.pop("model_fingerprint")
     return identity
 
 

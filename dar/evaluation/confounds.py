@@ -4,13 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dar.evaluation.setups import Record, record_of
+from dar.evaluation.setups import ADDED_SETTINGS, Record, record_of
 from dar.evaluation.storage import RunResults
 from dar.suites.project import Keyed, Project
 from dar.text import counted, excerpt
-
-# What a record from before these settings existed was made with. Those that are switches were off.
-_ADDED_SETTINGS = {"scheduler": "euler", "reference_refresh": 1}
 
 
 def confounds(project: Project, runs: Sequence[RunResults], cases: Sequence[Keyed]) -> dict[str, str]:
@@ -46,8 +43,8 @@ def _differences(one: Record, other: Record) -> Iterator[str]:
         yield "the seed"
     settings, other_settings = one.get("settings") or {}, other.get("settings") or {}
     for name in settings | other_settings:
-        values = settings.get(name, _ADDED_SETTINGS.get(name)), other_settings.get(name, _ADDED_SETTINGS.get(name))
-        known = name in _ADDED_SETTINGS or (name in settings and name in other_settings)
+        values = settings.get(name, ADDED_SETTINGS.get(name)), other_settings.get(name, ADDED_SETTINGS.get(name))
+        known = name in ADDED_SETTINGS or (name in settings and name in other_settings)
         if values[0] != values[1] and (known or any(value is True for value in values)):
             yield _pair(name, *values)
     yield from (f"the {name}" for name in ("prompt", "references", "steering") if one.get(name) != other.get(name))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,17 @@ from dar.records import read_record
 Record = dict[str, Any]
 Setup = dict[str, Any]
 Options = dict[str, list[Any]]  # Each option's distinct values over a run's pictures. Nearly always there is one.
+
+# What pictures were made with before these options existed, and so before their records named them.
+ADDED_SETTINGS = {
+    "enable_taylorseer": False,
+    "enable_teacache": False,
+    "teacache_rel_l1_thresh": 0.05,
+    "scheduler": "euler",
+    "reference_refresh": 1,
+}
+ADDED_DAR_OPTIONS = {"weighting": None, "effect": "scale"}
+STEERING = ("strength", "masks", "outside")
 
 _MODEL = ("model", "model_fingerprint", "runtime", "dtype", "quantize")
 _MOST_VALUES_SHOWN = 3
@@ -35,7 +46,17 @@ def setup_of(record: Record | None) -> Setup | None:
 def flat(setup: Setup) -> dict[str, Any]:
     """One level of names: `dar` says whether DAR was on, and its options and the settings stand beside it."""
     top = {name: setup.get(name) for name in ("seed", *_MODEL)} | {"dar": bool(setup.get("dar"))}
-    return top | (setup.get("dar") or {}) | (setup.get("steering") or {}) | (setup.get("settings") or {}) | top
+    return top | _part(setup, "dar") | _part(setup, "steering") | _part(setup, "settings") | top
+
+
+def _part(setup: Setup, name: str) -> dict[str, Any]:
+    """A record fills in all of the steering. Here it is only what has an effect."""
+    part = setup.get(name) or {}
+    if name != "steering":
+        return part
+    masked = any(part.get("masks") or ())
+    acts = {"strength": set(part.get("strength") or ()) - {1}, "masks": masked, "outside": masked}
+    return {option: value for option, value in part.items() if acts.get(option, True)}
 
 
 def distinct_values(maps: Iterable[dict[str, Any]]) -> Options:
@@ -48,6 +69,20 @@ def distinct_values(maps: Iterable[dict[str, Any]]) -> Options:
 
 def options_of(setups: Iterable[Setup | None]) -> Options:
     return distinct_values(map(flat, _distinct(setups)))
+
+
+def comparable(runs: Sequence[Options]) -> list[Options]:
+    """The options of runs from any release, spelled alike, so that equal ones compare equal."""
+    named = {name for options in runs for name in options}
+    # A model is known by its content, but in a version 1 record only by its path.
+    by_content = all(all(options["model_fingerprint"]) for options in runs if options)
+
+    def spelled(options: Options) -> Options:
+        added = ADDED_SETTINGS | (ADDED_DAR_OPTIONS if any(options["dar"]) else {})
+        options = options | {name: [value] for name, value in added.items() if name in named - options.keys()}
+        return options | {"model_fingerprint": options["model_fingerprint" if by_content else "model"]}
+
+    return [options and spelled(options) for options in runs]
 
 
 def _distinct(setups: Iterable[Setup | None]) -> list[Setup]:
@@ -84,7 +119,7 @@ def describe(setups: Iterable[Setup | None], *, whole_paths: bool = True) -> dic
         return {}
 
     def listed(part: str) -> str:
-        options = distinct_values(setup.get(part) or {} for setup in found)
+        options = distinct_values(_part(setup, part) for setup in found)
         return ", ".join(f"{name}={values_text(name, values)}" for name, values in options.items())
 
     top = options_of(found)

@@ -101,6 +101,30 @@ def test_labels_name_what_differs_and_other_causes_are_noted(study):
     assert [label.get_text() for label in axes.get_xticklabels()] == labels
 
 
+def test_runs_from_before_a_setting_existed_pool_and_differ_as_if_they_named_it(study):
+    today = {"enable_teacache": False, "scheduler": "euler"}
+    study.add_run("off", [0, 1, 2], model_fingerprint=None)
+    study.add_run("old", [1, 1, 2], dar={}, model_fingerprint=None)
+    study.add_run("off-1", [0, 1, 2], seed=1, settings=today)
+    study.add_run("new", [1, 1, 2], seed=1, dar={"effect": "scale", "weighting": None}, settings=today)
+    study.add_run("cached", [1, 1, 1], dar={}, settings=today | {"enable_teacache": True})
+    study.evaluate("--all")
+    rows = study.compare("off", "off-1", "old", "new", "cached")
+    assert {label: row["runs"] for label, row in rows.items()} == {
+        "no DAR, enable_teacache=false": "off off-1",
+        "enable_teacache=false": "old new",
+        "enable_teacache=true": "cached",
+    }
+
+
+def test_steering_is_in_the_label_of_the_run_that_has_it(study):
+    study.add_run("off", [0, 1, 2])
+    study.add_run("on", [1, 1, 2], dar={})
+    study.add_run("steered", [1, 1, 2], dar={}, steering={"strength": [2.0], "masks": [None], "outside": 0.0})
+    study.evaluate("--all")
+    assert list(study.compare("off", "on", "steered")) == ["no DAR", "DAR", "strength=(2)"]
+
+
 def test_the_plot_shows_the_tables_figures(study, grid):
     ablation = compare_variants(study.suite, ["grid"])
     (axes,) = draw_plot(ablation).axes

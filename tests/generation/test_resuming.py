@@ -12,6 +12,7 @@ from PIL import Image, ImageCms
 from PIL.PngImagePlugin import PngInfo
 from safetensors.torch import load_file, save_file
 
+from dar.evaluation.setups import ADDED_DAR_OPTIONS, ADDED_SETTINGS
 from dar.generation.model import LoadedModel
 from dar.records import is_damaged, why_outdated
 from dar.trace import Trace
@@ -68,6 +69,17 @@ def test_a_released_run_opens_and_resumes_by_its_models_name(root, resume_releas
     new = record(first)
     assert new["format_version"] == 2 and new.keys() > old.keys() and new["settings"].items() >= old["settings"].items()
     assert resume_released() == 0 and "0 generated, 2 already there" in capsys.readouterr().out
+
+
+def test_a_released_run_is_one_with_the_later_settings_off(resume_released, first, capsys):
+    for setting in ("enable_taylorseer=true", "enable_teacache=true", "scheduler=dpmsolver++", "reference_refresh=2"):
+        assert resume_released("--set", setting) == 2 and f"{setting.split('=')[0]} was" in capsys.readouterr().err
+    old = record(first)
+    first.unlink()
+    assert resume_released() == 0
+    # The evaluator, which cannot ask the model, has its own list of what was added.
+    new = record(first)
+    assert (new["settings"], new["dar"]) == (old["settings"] | ADDED_SETTINGS, old["dar"] | ADDED_DAR_OPTIONS)
 
 
 def test_a_released_run_that_ignored_a_colour_profile_is_refused_for_that(root, resume_released, capsys):
