@@ -25,7 +25,8 @@ def packed_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seql
 
 
 def _attention(q, k, v, causal, scale):
-    if q.is_cuda and q.dtype != torch.float32:  # PyTorch's build of FlashAttention 2, which aligns a mask as it does.
+    # PyTorch's build of FlashAttention 2, which aligns a mask as it does.
+    if q.is_cuda and q.dtype != torch.float32 and len(q):
         call = torch.ops.aten._flash_attention_forward
         return call(q[None], k[None], v[None], None, None, len(q), len(k), 0.0, causal, False, scale=scale)[0][0]
     mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q)) if causal else None

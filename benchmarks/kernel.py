@@ -61,7 +61,7 @@ def attention(
 
 def attention_calls(query: Tensor, key: Tensor, value: Tensor, layout: dar.Layout) -> dict[str, Callable[[], Tensor]]:
     """Plain and steered, and on a GPU each of PyTorch's fast kernels by name."""
-    bias = dar.attention_bias(layout, key, strength=range(2, 2 + len(layout.references))).flatten(1).float()
+    bias = dar.attention_bias(layout, key, strength=[2] * len(layout.references)).flatten(1).float()
     calls = {
         "attention": partial(attention, query, key, value),
         "steered": partial(attend_with_bias, attention, query, key, value, bias),
