@@ -1,13 +1,9 @@
 """What the page shows of each case: thumbnails, heat maps and verdicts."""
 
-import base64
-import io
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote
 
 from PIL import Image
 
@@ -15,15 +11,18 @@ from dar.errors import DARError, printable
 from dar.evaluation.comparison import picture_changed
 from dar.evaluation.results import CaseResult
 from dar.evaluation.storage import RunResults
-from dar.images import open_thumbnail
+from dar.images import open_mask, open_thumbnail
+from dar.report.heat import case_heat
+from dar.report.paths import Paths
+from dar.report.pictures import Json, embedded
 from dar.suites import Case, CaseKey, Project
-from dar.trace import TRACE_SUFFIX, Trace
 
-_LOSSLESS_UP_TO = 96  # Pixels a side. Such pictures are shown enlarged, where compression would show.
-_MANY_PICTURES = 400
+# Every picture is in the page, so a large gallery gets smaller ones. By the most generated pictures: their longer
+# side in pixels, and that of references and heat maps.
+_SIDES = {100: (1024, 512), 400: (576, 288)}
+_SMALLEST_SIDES = (384, 192)
 _MOST_THREADS = 8
-
-Json = dict[str, Any]
+_SHOWN_OF_A_RESULT: Json = {"dimensions": True, "candidate": True, "verdict": {"rationale", "flags"}}
 
 
 class Gallery:
@@ -33,9 +32,9 @@ class Gallery:
         runs: Sequence[RunResults],
         cases: Sequence[Case],
         checks: Mapping[str, Mapping[CaseKey, str]],
-        page_folder: Path,
+        paths: Paths,
     ) -> None:
-        self._project, self._runs, self._checks, self._page_folder = project, runs, checks, page_folder
+        self._project, self._runs, self._checks, self._paths = project, runs, checks, paths
         self._results = [{result.key: result for result in run.results if result.status != "missing"} for run in runs]
         self.cases = [
             case
@@ -46,9 +45,8 @@ class Gallery:
         # Each distinct list of questions is in the page once, and cases refer to it by its number.
         distinct = dict.fromkeys(case.questions for case in self.cases)
         self.rubrics = {questions: number for number, questions in enumerate(distinct)}
-        # Every picture is in the page, so a large gallery gets smaller ones.
-        many = len(self.cases) * len(runs) > _MANY_PICTURES
-        self._picture_side, self._reference_side = (288, 144) if many else (576, 288)
+        fitting = (sides for most, sides in _SIDES.items() if len(self.cases) * len(runs) <= most)
+        self._picture_side, self._reference_side = next(fitting, _SMALLEST_SIDES)
 
     def cards(self, progress: Callable[[int, int], None]) -> Iterator[tuple[Json, Json]]:
         """For each case: the little that sorting and filtering need, and the rest, which is read only when shown."""
@@ -59,68 +57,86 @@ class Gallery:
 
     def _card(self, case: Case) -> tuple[Json, Json]:
         references = [self._thumbnail(path, self._reference_side) for path in case.references]
-        thumbnails = [thumbnail for thumbnail, _ in references if thumbnail]
+        files = [self._project.find_generation(run.name, case) for run in self._runs]
+        heats = case_heat(files, [thumbnail for thumbnail, _ in references])
         summaries, details = [], []
-        for run, results in zip(self._runs, self._results, strict=True):
-            result, path = results.get(case.key), self._project.find_generation(run.name, case)
-            thumbnail, picture = self._thumbnail(path, self._picture_side) if path else (None, {"error": "No picture"})
-            heat, notes = _heat(path, thumbnails) if path and len(thumbnails) == len(references) else ([], [])
-            if result and result.asked_otherwise(case):
-                notes.append("The questions changed after this picture was judged. Evaluate again.")
-                result = result.model_copy(update={"verdict": None})
-            if result and picture_changed(self._project, run.name, result):
-                notes.append("This picture changed after it was judged. Evaluate again.")
-            summaries.append({"score": result.overall if result else None, "faults": _faults(case, result, thumbnail)})
+        for run, results, file, heat in zip(self._runs, self._results, files, heats, strict=True):
+            thumbnail, picture = self._thumbnail(file, self._picture_side) if file else (None, {"error": "No picture"})
+            result, problems = self._checked(run, case, results.get(case.key))
+            summaries.append(_summary(case, result, thumbnail))
             details.append(
                 {
                     "picture": picture,
-                    "heat": heat,
-                    "notes": notes,
+                    "heat": self._paths.shorten(heat) if isinstance(heat, str) else heat,
+                    "problems": problems,
                     "check": self._checks.get(run.name, {}).get(case.key),
-                    "result": result and result.model_dump(include={"error", "dimensions", "verdict", "candidate"}),
+                    "result": result and result.model_dump(include=_SHOWN_OF_A_RESULT),
                 }
             )
         return (
             {"task": case.task, "id": case.id, "prompt": case.prompt.strip(), "runs": summaries},
-            {"rubric": self.rubrics[case.questions], "references": [shown for _, shown in references], "runs": details},
+            {
+                "goal": _goal(case),
+                "rubric": self.rubrics[case.questions],
+                "references": [shown for _, shown in references],
+                "strength": case.strength,
+                "masks": [path and self._mask(path) for path in case.masks or ()],
+                "runs": details,
+            },
         )
+
+    def _checked(self, run: RunResults, case: Case, result: CaseResult | None) -> tuple[CaseResult | None, list[str]]:
+        """The result without any answers to other questions than the case's, and what is wrong with it."""
+        if not result:
+            return None, []
+        problems = [self._paths.shorten(result.error)] if result.error else []
+        if result.asked_otherwise(case):
+            problems.append("The questions changed after this picture was judged. Evaluate again.")
+            result = result.model_copy(update={"verdict": None})
+        if picture_changed(self._project, run.name, result):
+            problems.append("This picture changed after it was judged. Evaluate again.")
+        return result, problems
 
     def _thumbnail(self, path: Path, side: int) -> tuple[Image.Image | None, Json]:
         try:
             image, shrunk = open_thumbnail(path, side)
         except DARError as error:
-            return None, {"error": str(error).replace(printable(str(path)), printable(path.name))}
-        return image, _embedded(image) | (self._link(path) if shrunk else {})
+            return None, _unreadable(path, error)
+        return image, embedded(image) | {"file": self._paths.link(path) if shrunk else None}
 
-    def _link(self, path: Path) -> Json:
+    def _mask(self, path: Path) -> Json:
+        """As steering reads it, which for a transparent picture is not how it looks."""
         try:
-            return {"file": quote(os.fsencode(Path(os.path.relpath(path, self._page_folder)).as_posix()))}
-        except ValueError:  # On another drive.
-            return {"file": path.as_uri()}
+            mask = open_mask(path)
+        except DARError as error:
+            return _unreadable(path, error)
+        mask.thumbnail((self._reference_side, self._reference_side))
+        return embedded(mask)
 
 
-def _heat(picture: Path, references: list[Image.Image]) -> tuple[list[Json], list[str]]:
-    """The heat maps of the trace beside `picture`, or a note on why there are none."""
-    path = picture.with_suffix(TRACE_SUFFIX)
-    if not path.exists():
-        return [], []
-    try:
-        return [_embedded(overlay) for overlay in Trace.load(path).overlays(references)], []
-    except DARError as error:
-        return [], [f"No heat maps: {error}"]
+def _unreadable(path: Path, error: DARError) -> Json:
+    return {"error": str(error).replace(printable(str(path)), printable(path.name))}
 
 
-def _embedded(image: Image.Image) -> Json:
-    buffer = io.BytesIO()
-    tiny = max(image.size) <= _LOSSLESS_UP_TO
-    image.save(buffer, "WEBP", lossless=tiny, quality=65, method=2)
-    return {"src": f"data:image/webp;base64,{base64.b64encode(buffer.getvalue()).decode()}", "tiny": tiny}
+def _goal(case: Case) -> str:
+    """MICON-Bench's, or that in a table's column of this name."""
+    own = (str(text or "") for heading, text in case.extra.items() if heading.strip().casefold() == "goal")
+    return next(own, getattr(case, "goal", "")).strip()
 
 
-def _faults(case: Case, result: CaseResult | None, picture: Image.Image | None) -> list[str]:
-    """The values of the page's failure filter that this picture matches."""
-    faults = [] if picture else ["picture"]
-    if result and result.verdict:
-        missed = [each for each in case.questions if not result.verdict.passes.get(each.id, True)]
-        return faults + ["any"] * bool(missed) + ["hard"] * any(each.hard_id for each in missed)
-    return faults + ["judging"] * bool(result and result.error)
+def _summary(case: Case, result: CaseResult | None, picture: Image.Image | None) -> Json:
+    """`answers` has a sign for each question: 1, 0, or - for none. `faults` are the values of the filter that match."""
+    passes = result.verdict.passes if result and result.verdict else {}
+    missed = [each for each in case.questions if not passes.get(each.id, True)]
+    faults = {
+        "failed": missed,
+        "hard": any(each.hard_id for each in missed),
+        "error": result and result.error,
+        "unjudged": picture and not result,
+        "missing": not picture,
+    }
+    return {
+        "score": result.overall if result else None,
+        "answers": "".join(str(int(passes[each.id])) if each.id in passes else "-" for each in case.questions),
+        "faults": [name for name, found in faults.items() if found],
+    }

@@ -1,5 +1,6 @@
 """Putting the page together."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -7,19 +8,23 @@ from pathlib import Path
 import jinja2
 
 import dar
-from dar.errors import InputError, by_cause, printable
-from dar.evaluation.comparison import compare_runs
-from dar.evaluation.confounds import confounds
+from dar.errors import InputError, by_cause
+from dar.evaluation.ablation import Ablation
+from dar.evaluation.comparison import FEW_CASES
 from dar.evaluation.results import Totals, judges_of, prompts_of
 from dar.evaluation.setups import describe, record_of, setup_of
-from dar.evaluation.storage import RunResults, load_results
+from dar.evaluation.storage import RunResults
 from dar.evaluation.tables import interval_text
 from dar.files import write_atomically
-from dar.report.chart import COLOURS, draw_chart
 from dar.report.gallery import Gallery
+from dar.report.paths import Paths
+from dar.report.pictures import Json, data_url
+from dar.report.scores import load_scores
 from dar.suites import Case, CaseKey, Project, Suite
 from dar.suites.base import Question
-from dar.suites.sweeps import run_names
+from dar.text import counted
+
+_LINK = re.compile(r"\[([^\]]+)\]\((#[^)\s]*)\)")
 
 
 def write_report(
@@ -27,84 +32,88 @@ def write_report(
     names: Sequence[str],
     out: Path,
     *,
+    title: str | None = None,
     note: str | None = None,
     checks: Mapping[str, Mapping[CaseKey, str]] | None = None,
     progress: Callable[[int, int], None] = lambda finished, total: None,
 ) -> None:
-    """Shows the runs `names`, judged or not, against the first of them.
+    """Shows one sweep, or the runs `names` against the first of them. They need not be judged.
 
-    `note` is a banner for the top. `checks[name][task, case id]` is a line to show under that picture.
+    `note` opens the page. It is plain text with a blank line between paragraphs, in which lines that start with `- `
+    make a list and `[words](#sort=loss)` links to a view of the cases. `checks[name][task, case id]` is a line to show
+    under that picture.
     """
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise InputError(f"{out}: the report is a web page. Give --out a file name that ends in .html.")
-    project = suite.project
-    runs = [_existing_run(suite, name) for name in run_names(project, names)]
+    project, paths = suite.project, Paths(suite.project, out)
+    scores = load_scores(suite, names)
     cases, problems = suite.read_cases()
     warnings = by_cause(problems) + suite.warnings(cases)
-    gallery = Gallery(project, runs, cases, checks or {}, out.absolute().parent)
-    judged = [index for index, run in enumerate(runs) if run.scored()]
-    if not gallery.cases and not judged:
+    gallery = Gallery(project, scores.runs, cases, checks or {}, paths)
+    if not gallery.cases and not any(run.scored() for run in scores.runs):
         raise InputError(" ".join([f"No pictures of {', '.join(names)} in {project.generations_root}.", *warnings]))
-    comparison = None
-    if judged:
-        try:
-            comparison = compare_runs(suite, [runs[index] for index in judged])
-            warnings += comparison.warnings
-        except InputError as error:
-            warnings.append(str(error))
-    if not comparison or len(judged) < len(runs):
-        warnings += confounds(project, runs, gallery.cases).values()
-    colours = [COLOURS[index % len(COLOURS)] for index in range(len(runs))]
-    judged_colours = [colours[index] for index in judged]
+    warnings += scores.warnings + scores.unchecked_confounds(suite, gallery.cases)
+    setups = [paths.shorten_all(_setup_lines(project, run, gallery.cases)) for run in scores.runs]
+    shared_setup = [line for line in setups[0] if len(setups) > 1 and all(line in lines for lines in setups)]
 
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    templates.filters |= {"interval": interval_text, "counted": counted, "shorten": paths.shorten}
     parts = templates.get_template("page.html").generate(
         version=dar.__version__,
-        title=suite.title,
-        note=note,
-        warnings=list(dict.fromkeys(map(printable, warnings))),
-        runs=[_describe(project, run, gallery.cases, colour) for run, colour in zip(runs, colours, strict=True)],
-        comparison=comparison,
-        judged_colours=judged_colours,
-        interval_text=interval_text,
-        chart=draw_chart(comparison, judged_colours) if comparison else None,
+        title=title or f"{suite.title}: {', '.join(Path(name).name for name in names)}",
+        heading=title or f"{suite.title} report",
+        note=_paragraphs(note or ""),
+        warnings=paths.shorten_all(warnings),
+        scores=scores,
+        few_cases=FEW_CASES,
+        plot=scores.ablation and _plot(scores.ablation, paths),
+        totals=[Totals.of(run.results) for run in scores.runs],
+        shared_setup=shared_setup,
+        setups=[[line for line in lines if line not in shared_setup] for lines in setups],
         tasks={case.task: suite.task_titles[case.task] for case in gallery.cases},
         rubrics=[_describe_rubric(suite, questions) for questions in gallery.rubrics],
+        has_hard=any(each.hard_id for questions in gallery.rubrics for each in questions),
         cards=gallery.cards(progress),
     )
     write_atomically(out, b"".join(part.encode(errors="replace") for part in parts))
 
 
-def _existing_run(suite: Suite, name: str) -> RunResults:
-    project, run = suite.project, load_results(suite, name)
-    if not run.results and not project.generation_folder(run.name).is_dir():
-        raise InputError(
-            f"There is no run named {name!r}. "
-            f"Folders in {project.generations_root}: {', '.join(project.generation_names()) or 'none'}."
-        )
-    return run
+def _paragraphs(note: str) -> list[Json]:
+    """A line is cut into text, a link's words, its address, text, and so on."""
+    paragraphs = []
+    for text in filter(None, re.split(r"\n\s*\n", note.strip())):
+        is_list = all(line.startswith("- ") for line in text.splitlines())
+        lines = [line[2:] for line in text.splitlines()] if is_list else [text]
+        paragraphs.append({"is_list": is_list, "lines": [_LINK.split(line) for line in lines]})
+    return paragraphs
 
 
-def _describe(project: Project, run: RunResults, cases: Sequence[Case], colour: str) -> dict[str, object]:
+def _setup_lines(project: Project, run: RunResults, cases: Sequence[Case]) -> list[str]:
     setups = [result.setup for result in run.results if result.setup]
     unjudged = (setup_of(record_of(project.find_generation(run.name, case))) for case in cases)
-    totals = Totals.of(run.results)
-    return {
-        "label": run.label,
-        "colour": colour,
-        "mean": totals.mean,
-        "coverage": totals.coverage() if run.results else None,
-        "setup": describe(setups or unjudged, whole_paths=False),
-        "judges": judges_of(run.results),
-        "prompts": prompts_of(run.results),
-    }
+    lines = describe(setups or unjudged, whole_paths=False)
+    lines |= {"Judge": "; ".join(judges_of(run.results)), "Judge's prompts": "; ".join(prompts_of(run.results))}
+    return [f"{heading}: {text}" for heading, text in lines.items() if text]
 
 
-def _describe_rubric(suite: Suite, questions: Sequence[Question]) -> list[dict[str, object]]:
+def _plot(ablation: Ablation, paths: Paths) -> str:
+    from dar.evaluation.plot import render_plot  # Matplotlib is slow to import, and two runs do without.
+
+    for variant in ablation.variants:
+        variant.label = paths.shorten(variant.label)
+        variant.options |= {name: paths.shorten(text) for name, text in variant.options.items() if type(text) is str}
+    return data_url("image/svg+xml", render_plot(ablation, "svg"))
+
+
+def _describe_rubric(suite: Suite, questions: Sequence[Question]) -> list[Json]:
     return [
-        {"letter": key, "name": suite.dimension_names.get(key, ""), "checkpoints": list(map(vars, group))}
-        for key, group in groupby(questions, lambda question: question.dimension)
+        {
+            "letter": letter,
+            "name": suite.dimension_names.get(letter, ""),
+            "checkpoints": [{"place": place, "text": each.text, "hard": bool(each.hard_id)} for place, each in group],
+        }
+        for letter, group in groupby(enumerate(questions), lambda pair: pair[1].dimension)
     ]

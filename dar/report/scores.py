@@ -1,0 +1,68 @@
+"""The runs of a page, and how they compare."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from dar.errors import InputError
+from dar.evaluation.ablation import Ablation, compare_variants
+from dar.evaluation.comparison import Comparison, compare_runs
+from dar.evaluation.confounds import confounds
+from dar.evaluation.storage import RunResults, load_results
+from dar.suites import Case, Suite
+from dar.suites.sweeps import Sweep, run_names
+from dar.text import counted
+
+
+@dataclass
+class Scores:
+    runs: list[RunResults]
+    baselines: dict[str, str]  # By a run's label, the one that it is held against. A baseline has none.
+    sweep: Sweep | None
+    comparison: Comparison | None = None  # By task, for runs that were given by name.
+    ablation: Ablation | None = None  # By variant, for a sweep or more than two runs.
+    warnings: list[str] = field(default_factory=list)
+
+    def paired_mean(self, run: RunResults) -> float | None:
+        """Over the cases that every judged run has a score for, as the table and the conclusions are."""
+        if not self.comparison or run.label not in self.comparison.labels:
+            return None
+        return self.comparison.columns[-1].means[self.comparison.labels.index(run.label)]
+
+    def unchecked_confounds(self, suite: Suite, cases: Sequence[Case]) -> list[str]:
+        """A comparison warns of these itself, but covers only judged runs. A sweep's runs are meant to differ."""
+        if self.sweep or (self.comparison and len(self.comparison.labels) == len(self.runs)):
+            return []
+        return list(confounds(suite.project, self.runs, cases).values())
+
+
+def load_scores(suite: Suite, names: Sequence[str]) -> Scores:
+    project = suite.project
+    runs = {name: load_results(suite, name) for name in run_names(project, names)}
+    absent = [name for name, run in runs.items() if not (run.results or project.generation_folder(run.name).is_dir())]
+    if unknown := [name for name in absent if name in names]:
+        raise InputError(
+            f"There is no run named {unknown[0]!r}. "
+            f"Folders in {project.generations_root}: {', '.join(project.generation_names()) or 'none'}."
+        )
+    runs = {name: run for name, run in runs.items() if name not in absent}
+    judged = {name: run for name, run in runs.items() if run.scored()}
+    if sweep := Sweep.find(project, names[0]) if len(names) == 1 else None:
+        baselines = {run.name: run.baseline for run in sweep.runs if run.name in runs and run.baseline in runs}
+    else:
+        labels = [run.label for run in (judged if len(judged) > 1 else runs).values()]
+        baselines = {run.label: labels[0] for run in runs.values() if run.label != labels[0]}
+    scores = Scores(list(runs.values()), baselines, sweep)
+    if absent:
+        scores.warnings.append(f"Not generated yet, and left out: {counted(len(absent), 'run')} ({', '.join(absent)}).")
+    try:
+        if judged and sweep:
+            scores.ablation = compare_variants(suite, names)
+            scores.warnings += scores.ablation.warnings
+        elif judged:
+            scores.comparison = compare_runs(suite, list(judged.values()))
+            scores.warnings += scores.comparison.warnings
+            scores.ablation = compare_variants(suite, list(judged)) if len(judged) > 2 else None
+    except InputError as error:
+        # Named runs that differ in their seed alone make no ablation, and their table by task says it all.
+        scores.warnings += [] if scores.comparison else [str(error)]
+    return scores
