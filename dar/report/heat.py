@@ -1,7 +1,9 @@
 """What the traces of one case show: heat maps, and each reference's share of the attention."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from PIL import Image
 
@@ -9,19 +11,66 @@ from dar.errors import DARError
 from dar.report.pictures import Json, embedded
 from dar.trace import TRACE_SUFFIX, Trace
 
+if TYPE_CHECKING:
+    from dar.trace.heat import ColourKey
+
+_TITLES = {"score": "Before", "score_after": "After", "weight": "Weights"}
+_SCALES = {"score": "score", "score_after": "score", "weight": "weight"}
+
 
 def case_heat(pictures: Sequence[Path | None], references: Sequence[Image.Image | None]) -> list[Json | str]:
-    """For each run's picture: its maps and shares, or why it has none."""
-    return [_heat(picture, references) for picture in pictures]
+    """For each run's picture: its maps and shares, or why it has none. All runs get the same scales."""
+    readable = [each for each in references if each]
+    if len(readable) < len(references):
+        return ["a reference cannot be read."] * len(pictures)
+    loaded = list(map(_load, pictures))
+    traces = [each for each in loaded if isinstance(each, Trace)]
+    keys = {
+        scale: max((trace.colour_key(show=scale) for trace in traces), key=lambda key: key.high)
+        for scale in set(_SCALES.values() if traces else ())
+    }
+    return [_heat(each, readable, keys) if isinstance(each, Trace) else each for each in loaded]
 
 
-def _heat(picture: Path | None, references: Sequence[Image.Image | None]) -> Json | str:
+def _load(picture: Path | None) -> Trace | str:
     if not picture or not (path := picture.with_suffix(TRACE_SUFFIX)).exists():
         return "no trace was saved."
-    if not all(references):
-        return "a reference cannot be read."
     try:
-        overlays = Trace.load(path).overlays([each for each in references if each])
+        trace = Trace.load(path)
     except DARError as error:
         return str(error)
-    return {"views": [{"title": "Attention", "maps": list(map(embedded, overlays))}]}
+    return trace if any(each.row == 0 for each in trace.maps) else "its trace is empty."
+
+
+def _heat(trace: Trace, references: Sequence[Image.Image], keys: Mapping[str, "ColourKey"]) -> Json | str:
+    def view(show: str) -> Json:
+        key = keys[_SCALES[show]]
+        maps = trace.overlays(references, show=show, key=key)
+        return {"title": _TITLES[show], "maps": list(map(embedded, maps)), "key": _legend(key, show)}
+
+    try:
+        views = [view(show) for show in _TITLES if getattr(trace.maps[0], show) is not None]
+        return {"views": views, "shares": _shares(trace)}
+    except DARError as error:
+        return str(error)
+
+
+def _legend(key: "ColourKey", show: str) -> Json:
+    ticks = [f"{value:.3g}" for value in (key.low, (key.low + key.high) / 2, key.high)]
+    ticks[-1] = "≥ " * (show != "weight") + ticks[-1]
+    return {"label": key.label, "colours": ",".join(key.colours), "ticks": ticks}
+
+
+def _shares(trace: Trace) -> Json:
+    """Of the first branch, which has the prompt and the references."""
+    shares, note = trace.shares(), None
+    if math.isnan(shares["target"][0]):
+        note = "Of the attention to references alone: a version 1 trace has no more."
+        records = trace.records[(trace.records["branch"] == 0) & (trace.records["row"] == 0)]
+        by_image = {image: records[records["image"] == image] for image in sorted(set(records["image"]))}
+        shares = {
+            f"image {image + 1}": (own["mass_before"].mean(), own["mass_after"].mean())
+            for image, own in by_image.items()
+        }
+    rows = [[name, *(f"{100 * share:.1f} %" for share in pair)] for name, pair in shares.items()]
+    return {"title": "Mass" if note else "Share", "note": note, "rows": rows}

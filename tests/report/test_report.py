@@ -1,79 +1,57 @@
-"""`dar report`: the file, and the page in a real browser."""
+"""`dar report`: what is in the file."""
 
-import json
 import re
 import shutil
 
-import numpy as np
 import pytest
 from PIL import Image
 
-from dar.evaluation.results import CaseResult
 from dar.report import write_report
-from dar.suites.micon.rubric import RUBRICS, TASKS
-from dar.trace import RECORD, TRACE_SUFFIX, ReferenceMap, Trace
-from tests.bench import OBJECT, STORY, edit, scored
-
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-MARKUP = "</script><!--<img src=x onerror=\"document.title='changed'\">&amp; {{ 1 }}"
-OTHER = "<b>$dar$ &amp;"
-
-
-def add_trace(picture, references=2):
-    maps = [ReferenceMap(0, image, np.eye(4, dtype="f"), np.ones((4, 4), "f")) for image in range(references)]
-    Trace(lambda: (np.zeros(1, RECORD), maps)).save(picture.with_suffix(TRACE_SUFFIX))
-
-
-def details(page):
-    return [
-        json.loads(text)
-        for text in re.findall(r'<script type="application/json">(.*?)</script>', page.read_text("utf-8"))
-    ]
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "pages/report.html"
-
-
-@pytest.fixture
-def judged(bench):
-    """Against `demo`, the other run gains in the second case, loses in the first story, and fails in the second."""
-    bench.copy_generations(OTHER)
-    bench.store("demo", [scored(OBJECT, 1), scored(OBJECT, 2, ["A_check_1"]), scored(STORY, 1), scored(STORY, 2)])
-    failed = CaseResult.failed((STORY, "case_0002"), MARKUP)
-    bench.store(
-        OTHER, [scored(OBJECT, 1, rationale=MARKUP), scored(OBJECT, 2), scored(STORY, 1, ["G_check_1"]), failed]
-    )
+from dar.report.paths import Paths
+from dar.trace import TRACE_SUFFIX, Trace
+from tests.bench import OBJECT, STORY, scored
+from tests.report.pages import OTHER, add_trace, brightness, details
+from tests.support import DATA
 
 
 def test_it_works_before_judging_and_without_traces(bench, out):
     assert bench.dar("report", "demo", "--out", out).status == 0
-    assert "Not judged" in out.read_text("utf-8")
+    assert "Not judged</p>" in out.read_text("utf-8")
     assert [card["runs"][0]["picture"]["src"][:16] for card in details(out)] == ["data:image/webp;"] * 12
 
 
-def test_broken_files_are_named_and_the_rest_is_shown(bench, out):
+def test_broken_files_are_named_without_their_folders_and_the_rest_is_shown(bench, out, tmp_path):
     bench.reference.unlink()
     bench.picture.write_bytes(b"")
-    add_trace(bench.picture.with_name("case_0002.png"), references=1)
+    add_trace(bench.picture.with_name("case_0002.png"), masses=[1])
+    (bench.generations / f"demo/{STORY}/case_0001{TRACE_SUFFIX}").write_bytes(b"cut")
     (bench.root / f"data/{STORY}/cases/case_0002.yaml").write_text("refs: [")
     write_report(bench.suite, ["demo"], out)
     first, second, *rest = details(out)
     assert first["references"][0]["error"] == "case_0001_RA.png: no such file."
     assert first["runs"][0]["picture"] == {"error": "case_0001.png: the file is empty."}
-    assert "No heat maps" in second["runs"][0]["notes"][0]
+    assert "has 1 references, but 2" in second["runs"][0]["heat"]
+    assert rest[-1]["runs"][0]["heat"].startswith(f"outputs/generations/demo/{STORY}/case_0001{TRACE_SUFFIX}: cannot")
     assert len(rest) == 9
-    assert "case_0002.yaml: not valid YAML" in out.read_text("utf-8")
+    assert "case_0002.yaml: not valid YAML" in out.read_text("utf-8") and tmp_path.name not in out.read_text("utf-8")
 
 
 def test_a_picture_that_changed_since_its_verdict_is_marked(bench, judge, out):
     bench.evaluate()
-    Image.new("RGB", (700, 350)).save(bench.picture)
+    Image.new("RGB", (1100, 350)).save(bench.picture)
     write_report(bench.suite, ["demo"], out)
     changed, unchanged = (card["runs"][0] for card in details(out)[:2])
-    assert (len(changed["notes"]), unchanged["notes"]) == (1, [])
+    assert (len(changed["problems"]), unchanged["problems"]) == (1, [])
     assert changed["picture"]["file"] == f"../my%20project/outputs/generations/demo/{OBJECT}/case_0001.png"
+
+
+def test_answers_are_not_shown_beside_questions_that_changed_since(study, out):
+    study.add_run("off", [1, 2, 3])
+    study.evaluate("off")
+    study.file.write_text(study.file.read_text().replace("One?", "Another?", 1))
+    write_report(study.suite, ["off"], out)
+    assert re.findall(r'"answers":"(.*?)"', out.read_text("utf-8")) == ["----", "1100", "1110"]
+    assert "questions changed" in details(out)[0]["runs"][0]["problems"][0]
 
 
 def test_runs_that_share_no_score_still_get_their_gallery(bench, out):
@@ -91,80 +69,73 @@ def test_an_unknown_name_or_a_file_that_is_no_page_is_refused(bench, out):
     assert (bench.case_file.read_bytes(), out.exists()) == (before, False)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not CHROMIUM:
-        pytest.skip("no Chromium on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
+@pytest.mark.parametrize("cases", [19, 20])
+def test_the_headline_scores_are_the_paired_ones_and_few_cases_are_marked(study, out, cases):
+    study.write_table(cases + 1)
+    for name, passes in (("off", [1] * cases + [4]), ("on", [2] * cases)):
+        study.add_run(name, passes)
+    study.evaluate("--all")
+    write_report(study.suite, ["off", "on"], out)
+    text = out.read_text("utf-8")
+    assert re.findall(r'<span class="score">(.*?)<', text) == ["25.00", "50.00"]
+    assert f"on scores +25.00 against off over {cases} cases" in text
+    assert ("+25.00]†" in text, '<td class="gain">' in text) == (cases < 20, cases >= 20)
 
 
-@pytest.fixture
-def visit(browser):
-    """Opens a page offline, and fails if it raises an error or asks for another file."""
-    context, faults = browser.new_context(offline=True), []
-
-    def open_page(path):
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        page.on("request", lambda request: request.url.startswith(("data:", path.as_uri())) or faults.append(request))
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    context.close()
-    assert faults == []
-
-
-def shown(page):
-    return page.eval_on_selector_all(".card h3", "all => all.map(each => each.textContent.replace('case_000', ' '))")
-
-
-@pytest.mark.browser
-def test_the_page_shows_scores_pictures_heat_and_verdicts_with_text_as_text(bench, judged, out, visit):
-    edit(bench.case_file, "generation_prompt:", f"generation_prompt: {json.dumps(MARKUP)}\nold:")
-    add_trace(bench.generations / OTHER / OBJECT / "case_0001.png")
-    write_report(bench.suite, ["demo", OTHER], out, note=MARKUP, checks={"demo": {(OBJECT, "case_0001"): MARKUP}})
-    page = visit(out)
-    assert page.title() == f"MICON-Bench: demo, {OTHER}"
-    assert page.locator(".difference td").first.text_content() == "+6.00[+0.00, +12.00]"
-    assert {"Object", "Story", "Average"} <= set(page.locator(".chart text").all_text_contents())
-    card = page.locator(".card").first
-    texts = [page.locator(".note"), card.locator(".prompt"), card.locator(".check"), card.locator(".verdicts .remark")]
-    assert [each.last.text_content() for each in [*texts, page.locator(".problem")]] == [MARKUP] * 5
-    assert [card.locator(f"{part} img").count() for part in (".references", ".picture", ".heat")] == [2, 2, 2]
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth && image.width >= 100)")
-    verdicts = page.locator(".card").nth(1).locator("details").first
-    verdicts.locator("summary").click()
-    first, *others = (each.text for each in RUBRICS[OBJECT].questions)
-    assert verdicts.locator(".checkpoint").all_text_contents() == [
-        f"✗{first} (hard)",
-        *(f"✓{question}" + " (hard)" * (index == 2) for index, question in enumerate(others)),
+def test_heat_has_one_scale_for_all_references_and_runs_of_a_case(bench, out):
+    for colour, reference in zip(("white", "black"), bench.suite.read_cases()[0][0].references, strict=True):
+        Image.new("RGB", (32, 32), colour).save(reference)
+    add_trace(bench.picture, masses=(0.25, 0.75), weight=1.1)
+    add_trace(bench.copy_generations("keen") / OBJECT / bench.picture.name, masses=(0.01, 0.99), weight=1.3)
+    write_report(bench.suite, ["demo", "keen"], out)
+    mild, keen = (run["heat"] for run in details(out)[0]["runs"])
+    ticks = [["0", "0.99", "≥ 1.98"]] * 2 + [["0.7", "1", "1.3"]]
+    assert [[view["key"]["ticks"] for view in heat["views"]] for heat in (mild, keen)] == [ticks] * 2
+    (quarter, most), (least, all_) = (map(brightness, heat["views"][0]["maps"]) for heat in (mild, keen))
+    assert least + 20 < quarter < most - 20 < all_ - 40
+    assert mild["shares"]["rows"] == [
+        ["image 1", "10.0 %", "15.0 %"],
+        ["image 2", "30.0 %", "45.0 %"],
+        ["text", "10.0 %", "10.0 %"],
+        ["target", "50.0 %", "30.0 %"],
     ]
-    page.set_viewport_size({"width": 380, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 380
 
 
-@pytest.mark.browser
-def test_the_gallery_filters_sorts_and_pages(bench, judged, out, visit):
-    bench.add_cases(13, TASKS[1])
+def test_a_version_1_trace_shows_what_it_has_and_does_not_call_its_mass_a_share(bench, out):
+    old = shutil.copy(DATA / f"traces/version_1{TRACE_SUFFIX}", bench.picture.with_suffix(TRACE_SUFFIX))
+    write_report(bench.suite, ["demo"], out)
+    heat, records = details(out)[0]["runs"][0]["heat"], Trace.load(old).records
+    mass = records[(records["branch"] == 0) & (records["image"] == 0)]["mass_before"].mean()
+    assert [view["title"] for view in heat["views"]] == ["Before", "Weights"]
+    assert (heat["shares"]["title"], heat["shares"]["rows"][0][:2]) == ("Mass", ["image 1", f"{100 * mass:.1f} %"])
+
+
+def test_the_page_says_what_was_run_but_not_where_the_model_lies(study, out):
+    for name, gamma in (("off", None), ("a", {"gamma": 0.1}), ("b", {"gamma": 0.2})):
+        study.add_run(name, [1, 2, 3], seed=7, dar=gamma)
+    study.evaluate("--all")
+    write_report(study.suite, ["off", "a", "b"], out)
+    text = out.read_text("utf-8")
+    assert all(line in text for line in (">Generator: tiny (float32)<", ">Seed: 7<", ">DAR: gamma=0.2,", ">DAR: off<"))
+    assert "/weights" not in text and study.folder.name not in text
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("/home/a b/x.png: gone, as is /mnt/y.png.", "…/x.png: gone, as is …/y.png."),
+        (r"model (C:\Users\me\net against /w/net2)", "model (…/net against …/net2)"),
+        ("http://judge/v1/chat and/or 1/2", "http://judge/v1/chat and/or 1/2"),
+    ],
+)
+def test_folders_are_cut_from_messages(bench, out, message, shown):
+    assert Paths(bench.project, out).shorten(message) == shown
+
+
+def test_only_tasks_with_cases_are_listed(bench, judged, out):
+    for folder in bench.generations.glob("*/*"):
+        if folder.name not in (OBJECT, STORY):
+            shutil.rmtree(folder)
     write_report(bench.suite, ["demo", OTHER], out)
-    page = visit(out)
-    assert len(shown(page)) == 20
-    page.get_by_text("Next").first.click()
-    assert (page.locator(".count").first.text_content(), shown(page)[-1]) == ("21 to 25 of 25", "Story 2")
-    page.select_option("#order", "gain")
-    assert shown(page)[:3] == ["Object 2", "Object 1", "Story 1"]
-    page.select_option("#order", "loss")
-    assert shown(page)[:3] == ["Story 1", "Object 1", "Object 2"]
-    for fault, cases in [("hard", ["Object 2"]), ("judging", ["Story 2"]), ("any", ["Story 1", "Object 2"])]:
-        page.select_option("#fault", fault)
-        assert shown(page) == cases
-    page.select_option("#run", OTHER)
-    assert shown(page) == ["Story 1"]
-    page.select_option("#fault", "")
-    page.select_option("#task", STORY)
-    assert shown(page) == ["Story 1", "Story 2"]
-    page.fill("#search", "ORANGE")
-    assert shown(page) == ["Story 2"]
+    named = [title for title in bench.suite.task_titles.values() if f">{title}<" in out.read_text("utf-8")]
+    assert named == ["Object", "Story"]

@@ -1,0 +1,211 @@
+"""The page in a real browser."""
+
+import json
+import shutil
+
+import pytest
+from PIL import Image
+
+from dar.report import write_report
+from dar.suites.micon.rubric import RUBRICS, TASKS
+from tests.bench import OBJECT, STORY, edit
+from tests.report.pages import MARKUP, OTHER, add_trace
+
+pytestmark = pytest.mark.browser
+
+CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not CHROMIUM:
+        pytest.skip("no Chromium on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page offline, and fails if it raises an error or asks for anything but a file."""
+    context, faults = browser.new_context(offline=True), []
+
+    def open_page(address):
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("console", lambda log: log.type == "error" and "NOT_FOUND" not in log.text and faults.append(log.text))
+        page.on("request", lambda request: request.url.startswith(("data:", "file:")) or faults.append(request))
+        page.goto(address)
+        return page
+
+    yield open_page
+    context.close()
+    assert faults == []
+
+
+@pytest.fixture
+def page(bench, judged, out, visit):
+    """Of 25 cases, which is two pages."""
+    bench.add_cases(13, TASKS[1])
+    write_report(bench.suite, ["demo", OTHER], out, note=f"See [the losses](#sort=loss).\n\n- [One](#case={STORY}/x)")
+    return visit(out.as_uri())
+
+
+def shown(page):
+    return page.eval_on_selector_all(".card h3", "all => all.map(each => each.textContent.replace('case_000', ' '))")
+
+
+def texts(within, selector):
+    return within.locator(selector).all_text_contents()
+
+
+def choose(page, **values):
+    for name, value in values.items():
+        page.select_option(f"[name={name}]", value)
+
+
+def view(page):
+    """The controls, the count and the cases."""
+    controls = page.evaluate("Object.fromEntries(new FormData(document.forms.controls))")
+    return {name: value for name, value in controls.items() if value}, texts(page, ".count")[0], shown(page)
+
+
+def test_a_case_shows_pictures_heat_and_checkpoints_with_text_as_text(bench, judged, out, visit):
+    edit(bench.case_file, "generation_prompt:", f"generation_prompt: {json.dumps(MARKUP)}\nold:")
+    add_trace(bench.generations / OTHER / OBJECT / "case_0001.png")
+    write_report(bench.suite, ["demo", OTHER], out, note=MARKUP, checks={"demo": {(OBJECT, "case_0001"): MARKUP}})
+    page = visit(out.as_uri())
+    assert page.title() == f"MICON-Bench: demo, {OTHER}"
+    assert texts(page, ".difference td")[0] == "+6.00[+0.00, +12.00]†"
+    assert texts(page, ".bars b") == ["Object", "Story", "Average"]
+    first, second, unjudged = (page.locator(".card").nth(number) for number in range(3))
+    places = [(page, ".note"), (first, ".prompt"), (first, ".check"), (first, ".rationale"), (page, ".problem")]
+    assert [texts(*place)[-1] for place in places] == [MARKUP] * 5
+    assert texts(first, ".goal") == [f"Goal: {bench.suite.read_cases()[0][0].goal.strip()}"]
+    assert texts(first, ".references figcaption") == ["image 1", "image 2"]
+    assert [first.locator(part).count() for part in (".picture img", ".heat img", ".heat .key")] == [2, 6, 3]
+    assert texts(first, ".shares tr")[1] == "image 110.0 %15.0 %"
+    assert texts(first, ".no-heat") == ["No heat maps for demo: no trace was saved."]
+    assert texts(unjudged, ".status") == ["Not judged"] * 2
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth && image.width >= 80)")
+
+    changed, *others = (each.text + "hard" * bool(each.hard_id) for each in RUBRICS[OBJECT].questions)
+    assert texts(second, ".checkpoint:visible") == texts(second, ".changed") == [f"{changed}✗✓gained"]
+    second.get_by_role("checkbox").check()
+    assert texts(second, ".checkpoint:visible")[1:] == [f"{question}✓✓" for question in others]
+
+
+def test_the_gallery_filters_and_sorts(page):
+    choose(page, sort="gain")
+    assert shown(page)[:3] == ["Object 2", "Object 1", "Story 1"]
+    choose(page, sort="loss")
+    assert shown(page)[:3] == ["Story 1", "Object 1", "Object 2"]
+    both = ["Story 1", "Object 2"]
+    for show, cases in [("hard", ["Object 2"]), ("error", ["Story 2"]), ("changed", both), ("failed", both)]:
+        choose(page, show=show)
+        assert shown(page) == cases
+    choose(page, **{"in": OTHER})
+    assert shown(page) == ["Story 1"]
+    choose(page, show="", task=STORY)
+    assert shown(page) == ["Story 1", "Story 2"]
+    page.fill("[name=search]", "ORANGE")
+    assert shown(page) == ["Story 2"]
+
+
+def test_reload_links_back_and_forward_each_bring_back_the_view(page, visit):
+    steps = [
+        lambda: choose(page, sort="loss"),
+        page.get_by_text("Next").first.click,
+        lambda: choose(page, task=STORY),
+        lambda: page.locator("[name=search]").press_sequentially("orange"),
+        page.locator(".card h3 a").click,
+    ]
+    views = [view(page)]
+    for step in steps:
+        step()
+        views.append(view(page))
+    assert [count for _, count, _ in views[1:]] == [
+        "1 to 20 of 25",
+        "21 to 25 of 25",
+        "1 to 2 of 2",
+        "1 to 1 of 1",
+        "Case 1 of 1",
+    ]
+    assert page.url.endswith(f"#sort=loss&task={STORY}&search=orange&case={STORY}/case_0002")
+    assert view(visit(page.url)) == views[-1]
+    for earlier in reversed(views[:-1]):
+        page.go_back()
+        assert view(page) == earlier
+        page.reload()
+        assert view(page) == earlier
+    page.go_forward()
+    page.goto("about:blank")
+    page.go_back()
+    assert view(page) == views[1]
+
+
+def test_links_of_the_note_and_addresses_that_name_nothing(page):
+    page.get_by_text("the losses").click()
+    assert (view(page)[0], shown(page)[0]) == ({"sort": "loss"}, "Story 1")
+    page.locator(".note li a").click()
+    assert view(page) == ({}, f"This page has no case {STORY}/x.", [])
+    page.goto(f"{page.url.partition('#')[0]}#task=gone&run=gone&sort=%&page=99")
+    assert view(page)[:2] == ({}, "21 to 25 of 25")
+
+
+def test_the_pager_takes_the_focus_to_the_head_of_the_new_cases(page):
+    page.locator("#bottom-pager").get_by_text("Next").press("Enter")
+    assert texts(page, "#top-pager :focus") == ["21 to 25 of 25"]
+    assert 0 <= page.locator(":focus").bounding_box()["y"] < page.viewport_size["height"]
+
+
+def test_every_picture_enlarges_also_in_a_copy_sent_elsewhere(bench, out, visit, tmp_path):
+    Image.new("RGB", (1100, 1100)).save(bench.picture)
+    add_trace(bench.picture)
+    write_report(bench.suite, ["demo"], out)
+    page = visit(out.as_uri())
+    page.locator(".picture img").first.click()
+    page.get_by_text("Full-size file").wait_for()
+
+    page = visit(shutil.copy(out, tmp_path / "copy.html").as_uri())
+    images, large = page.locator(".card").first.locator("img"), page.locator("#viewer img")
+    sources = images.evaluate_all("all => all.map(each => each.src)")
+    images.first.click()
+    assert len(sources) == 9
+    for source in sources:
+        assert large.get_attribute("src") == source and large.bounding_box()["height"] > 500
+        assert page.get_by_text("Full-size file").is_hidden()
+        page.keyboard.press("ArrowRight")
+    page.keyboard.press("Escape")
+    assert large.is_hidden()
+
+
+def test_a_phone_keeps_names_and_average_in_view_and_dark_mode_is_followed(page):
+    page.set_viewport_size({"width": 320, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
+    for scrolled in (0, 1000):
+        page.eval_on_selector("#scores .scroll", "(table, left) => table.scrollLeft = left", scrolled)
+        name, average = (page.locator(f"#scores thead th:{end}-child").bounding_box() for end in ("first", "last"))
+        assert 0 <= name["x"] < average["x"] <= 320 - average["width"]
+    reds = []
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        reds.append(page.evaluate("parseInt(getComputedStyle(document.body).backgroundColor.slice(4))"))
+    assert reds[0] > 200 > 50 > reds[1]
+
+
+def test_a_sweep_shows_its_table_and_plot_and_any_two_runs(study, out, visit):
+    study.add_sweep({"gamma": [0.1, 0.2]}, [0, 1], lambda values, seed: [round(10 * values.get("gamma", 0)) + seed] * 3)
+    study.evaluate("grid")
+    assert study.dar("report", "grid", "--out", out).status == 0
+    page = visit(out.as_uri())
+    assert texts(page, "#variants tbody th") == ["no DAR", "gamma=0.1", "gamma=0.2"]
+    assert texts(page, "#variants tbody td:nth-child(3)") == ["12.50", "37.50", "62.50"]
+    assert page.locator(".plot img").evaluate("image => image.naturalWidth")
+    first = page.locator(".card").first
+    page.get_by_role("link", name="gamma=0.2").click()
+    assert texts(first, ".result h4") == ["grid-off-s00.00", "grid-0.2-s050.00+50.00"]
+    choose(page, run="grid-0.1-s1")
+    assert texts(first, ".result .name") == ["grid-off-s1", "grid-0.1-s1"]
+    choose(page, base="grid-0.2-s1")
+    page.reload()
+    assert texts(first, ".result h4") == ["grid-0.2-s175.00", "grid-0.1-s150.00-25.00"]
