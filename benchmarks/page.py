@@ -1,0 +1,71 @@
+"""Times opening a report in Chromium, until its first cases are painted. Needs playwright, and `chromium` on the path.
+
+python -m benchmarks.page               # first builds one: two judged runs of 1,043 cases at 1024 px, one of them traced
+python -m benchmarks.page report.html
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+from benchmarks.judge import PUBLISHED_CASES, RUNS, judge, measure, write_project
+
+PAINTED = """async () => {
+  await Promise.all([...document.images].map((image) => image.decode()));
+  await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+}"""
+
+
+def build(root: Path, cases: int, side: int, out: Path) -> None:
+    with judge(0) as endpoint:
+        write_project(root, cases, side, endpoint)
+        measure(root, "evaluate", "evaluate", "--all")
+    measure(root, "report", "report", *RUNS, "--out", out)
+
+
+def time_page(file: Path, rounds: int) -> dict[str, list[float]]:
+    """Each round has a new browser, so that nothing is cached."""
+    times: dict[str, list[float]] = {"open": [], "sort": [], "next page": []}
+    with sync_playwright() as playwright:
+        for _ in range(rounds):
+            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+            page = browser.new_page()
+            for name, act, arguments in (
+                ("open", page.goto, [file.absolute().as_uri()]),
+                ("sort", page.select_option, ["[name=sort]", "loss"]),
+                ("next page", page.click, ["#top-pager [data-step='1']"]),
+            ):
+                start = time.perf_counter()
+                act(*arguments)
+                page.wait_for_selector(".card")
+                page.evaluate(PAINTED)
+                times[name].append(time.perf_counter() - start)
+            version = browser.version
+            browser.close()
+    print(f"{file.stat().st_size / 1e6:.1f} MB, Chromium {version}, {os.cpu_count()} cores, {rounds} rounds")
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("page", type=Path, nargs="?", help="of two judged runs; built here if there is no such file")
+    parser.add_argument("--cases", type=int, default=sum(PUBLISHED_CASES))
+    parser.add_argument("--side", type=int, default=1024, help="of every picture, in pixels")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        file = options.page or Path(folder, "report.html")
+        if not file.exists():
+            build(Path(folder), options.cases, options.side, file)
+        for name, times in time_page(file, options.rounds).items():
+            print(f"  {name:<12}{statistics.median(times):6.2f} s ({min(times):.2f} to {max(times):.2f})")
+
+
+if __name__ == "__main__":
+    main()
