@@ -1,6 +1,6 @@
 """Times opening a report in Chromium, until its first cases are painted. Needs playwright, and `chromium` on the path.
 
-python -m benchmarks.page               # first builds one: two judged runs of 1,043 cases at 1024 px, one of them traced
+python -m benchmarks.page  # first builds one: two judged runs of 1,043 cases at 1024 px, one of them traced
 python -m benchmarks.page report.html
 """
 

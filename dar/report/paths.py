@@ -17,8 +17,8 @@ _FOLDERS = re.compile(rf"""{_START}{_ROOT}(?:(?!\s)(?:(?![.,:;)'"]\s)[^/\\\n])+(
 
 class Paths:
     def __init__(self, project: Project, page: Path) -> None:
-        self._root, self._page_folder = project.root, Path(os.path.abspath(page)).parent
-        self._in_project = re.compile(_START + re.escape(printable(os.path.join(project.root, ""))))
+        self._root, self._page_folder = project.root, Path(os.path.normpath(page.absolute())).parent
+        self._in_project = re.compile(_START + re.escape(printable(f"{project.root}{os.sep}")))
 
     def shorten(self, message: str) -> str:
         """A path in the project starts at its root, and any other keeps only its last part."""

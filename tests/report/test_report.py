@@ -30,7 +30,7 @@ def test_broken_files_are_named_without_their_folders_and_the_rest_is_shown(benc
     first, second, *rest = details(out)
     assert first["references"][0]["error"] == "case_0001_RA.png: no such file."
     assert first["runs"][0]["picture"] == {"error": "case_0001.png: the file is empty."}
-    assert "has 1 references, but 2" in second["runs"][0]["heat"]
+    assert "has 1 references, but 3" in second["runs"][0]["heat"]
     assert rest[-1]["runs"][0]["heat"].startswith(f"outputs/generations/demo/{STORY}/case_0001{TRACE_SUFFIX}: cannot")
     assert len(rest) == 9
     assert "case_0002.yaml: not valid YAML" in out.read_text("utf-8") and tmp_path.name not in out.read_text("utf-8")
