@@ -11,6 +11,7 @@ from dar.errors import InputError
 SCOPES = ("per_reference", "joint")
 EFFECTS = ("scale", "bias")
 BACKENDS = ("auto", "triton", "torch", "reference")
+_LARGEST_RANGE = 10_000
 
 Weighting = Callable[[Any, "Config"], Any]
 
@@ -109,6 +110,17 @@ def as_number(name: str, value: Any) -> float:
         return float(value)
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"{name} must be one number, not {value!r}.") from None
+
+
+def whole_numbers(text: str, name: str) -> tuple[int, ...]:
+    """From text as people type it: 0-7,12."""
+    try:
+        ranges = [[int(end) for end in part.split("-", 1)] for part in text.strip("()[]").split(",")]
+        if any(not 0 <= ends[-1] - ends[0] < _LARGEST_RANGE for ends in ranges):
+            raise ValueError
+    except ValueError:
+        raise InputError(f"{name} takes whole numbers and rising ranges, as in 0-7,12, not {text!r}.") from None
+    return tuple(number for ends in ranges for number in range(ends[0], ends[-1] + 1))
 
 
 # Hosts hold time in float32, where 1 - 0.7 is not 0.3; without slack an end would not be included.

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from dar.cli.options import warn_of_repeats
-from dar.config import Weighting
+from dar.config import Weighting, whole_numbers
 from dar.errors import InputError
 
-_LARGEST_RANGE = 10_000
 _MOST_REFERENCES = 100
 # One value of --vary: in brackets or quotes, within which commas stay, or else up to the next comma.
 _VALUE = re.compile(r"""\s*(\([^()]*\)|\[[^\[\]]*\]|"[^"]*"|'[^']*'|[^,(\["'\s][^,]*?)\s*(?:,|$)""")
@@ -24,11 +23,11 @@ def parse_settings(texts: list[str]) -> dict[str, Any]:
 
 
 def parse_layers(text: str | None) -> tuple[int, ...] | None:
-    return None if text is None or text == "all" else _whole_numbers(text, "--layers")
+    return None if text is None or text == "all" else whole_numbers(text, "--layers")
 
 
 def parse_seeds(text: str) -> tuple[int, ...]:
-    return _whole_numbers(text, "--seeds")
+    return whole_numbers(text, "--seeds")
 
 
 def parse_interval(text: str) -> tuple[float, float]:
@@ -111,16 +110,6 @@ def _value(name: str, text: str) -> Any:
         except ValueError:
             continue
     return text
-
-
-def _whole_numbers(text: str, flag: str) -> tuple[int, ...]:
-    try:
-        ranges = [[int(end) for end in part.split("-", 1)] for part in text.strip("()[]").split(",")]
-        if any(not 0 <= ends[-1] - ends[0] < _LARGEST_RANGE for ends in ranges):
-            raise ValueError
-    except ValueError:
-        raise InputError(f"{flag} takes whole numbers and rising ranges, as in 0-7,12, not {text!r}.") from None
-    return tuple(number for ends in ranges for number in range(ends[0], ends[-1] + 1))
 
 
 def _numbers(text: str, usage: str, count: int | None = None) -> tuple[float, ...]:
