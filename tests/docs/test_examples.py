@@ -7,6 +7,7 @@ import json
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,7 @@ from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwen
 import dar
 from dar.cli import app
 from tests.docs.manual import PAGES, commands, examples, inline_code
+from tests.docs.pixel_judge import answer_from_pixels
 from tests.judge.server import ScriptedJudge
 from tests.models.bagel.golden import CHECKPOINT as TINY_BAGEL
 from tests.patches.tiny_pipelines import PIPELINES, pipeline
@@ -88,6 +90,7 @@ def workspace(tmp_path, monkeypatch):
     for seed, name in enumerate(PICTURES):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         noise_picture(96, 96, seed).save(root / name)
+    shutil.copytree(ROOT / "docs/shapes", root, dirs_exist_ok=True)
     (root / "MICON-Bench").mkdir()
     (root / "MICON-Bench/Evaluation").symlink_to(root)
     monkeypatch.chdir(root)
@@ -104,6 +107,7 @@ def workspace(tmp_path, monkeypatch):
         lambda name, **_: tiny_pipeline(HUB_PIPELINES[name], monkeypatch),
     )
     with ScriptedJudge() as judge, mock.patch.dict(os.environ, PWD=str(root), no_proxy="127.0.0.1", JUDGE=judge.url):
+        judge.script = answer_from_pixels
         config = root / "configs/judge_models.yaml"
         config.write_text(config.read_text().replace("http://127.0.0.1:0/v1", judge.url))
         yield root
@@ -198,11 +202,14 @@ def parse_only(script, arguments):
 
 
 @each_page
-def test_the_examples_run_in_order(page, workspace):
+def test_the_examples_run_in_order(page, workspace, capsys):
     found, namespace = list(examples(page)), {"__name__": __name__}
     assert 2 * len(found) == page.read_text("utf-8").count("```")
     for example in found:
-        run_example(page, example, namespace)
+        if example.language == "output":
+            assert example.code in capsys.readouterr().out
+        else:
+            run_example(page, example, namespace)
 
 
 @each_page
