@@ -29,6 +29,7 @@ from dar.suites import open_suite
 from dar.suites.micon.rubric import STORY, TASKS
 from dar.suites.sweeps import Sweep, SweepRun
 from dar.trace import RECORD, TRACE_SUFFIX, ReferenceMap, Trace
+from dar.trace.storage import Contents
 
 PUBLISHED_CASES = (200, 200, 240, 100, 200, 103)
 RUNS = ("off", "on")
@@ -84,9 +85,14 @@ def picture(side: int) -> bytes:
 
 
 def write_trace(path: Path, references: int, side: int) -> None:
-    score = np.random.default_rng(0).random((side // 16, side // 16), np.float32) ** 8
-    maps = [ReferenceMap(0, image, score, np.ones_like(score)) for image in range(references)]
-    Trace(lambda: (np.zeros(1, RECORD), maps)).save(path)
+    """Maps of noise, which cost the most to store."""
+    draw, records, maps = np.random.default_rng(0), np.zeros(references, RECORD), []
+    records["image"] = range(references)
+    for image in range(references):
+        noise = draw.random((side // 16, side // 16), np.float32)
+        score = noise**8 / (noise**8).sum() / references
+        maps.append(ReferenceMap(0, image, score, 0.85 + 0.3 * noise, score))
+    Trace(lambda: Contents(records, maps, [])).save(path)
 
 
 def write_project(root: Path, cases: int, side: int, endpoint: str) -> None:

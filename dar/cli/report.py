@@ -6,8 +6,11 @@ from typing import Annotated
 import typer
 
 from dar.cli.options import AllowOutsideRefs, Cases, Root
+from dar.cli.printing import warn
 from dar.errors import printable
 from dar.progress import progress_bar
+
+_LARGE_MEGABYTES = 200
 
 
 def report(
@@ -25,4 +28,7 @@ def report(
 
     with progress_bar("report") as progress:
         write_report(open_suite(root, cases, allow_outside_refs), names, out, progress=progress)
-    print(f"Wrote {printable(str(out))} ({out.stat().st_size / 1e6:.1f} MB).")
+    megabytes = out.stat().st_size / 1e6
+    print(f"Wrote {printable(str(out))} ({megabytes:.1f} MB).")
+    if megabytes > _LARGE_MEGABYTES:
+        warn("A page this large is slow to open. For a smaller one, name only the runs to look at.")

@@ -17,6 +17,7 @@ from dar.suites.sweeps import Sweep, run_names
 from dar.text import counted
 
 NO_DAR = "no DAR"
+FEW_CASES_NOTE = f"With fewer than {FEW_CASES} cases, intervals are too narrow to tell a difference from noise."
 
 
 @dataclass(eq=False)
@@ -77,7 +78,7 @@ def _of_sweep(suite: Suite, sweep: Sweep) -> tuple[list[Variant], list[str]]:
         if run.name in unjudged or run.baseline in unjudged:
             continue
         values = {name: run.values[name] for name in sweep.vary if name in run.values}
-        label = _label(values, dar=run.baseline is not None)
+        label = variant_label(values, dar=run.baseline is not None)
         new = Variant(label, values, [], [], by_run[run.baseline] if run.baseline else None)
         variant = by_run[run.name] = by_values.setdefault(f"{label} {values}", new)
         variant.runs.append(results[run.name])
@@ -124,10 +125,10 @@ def _label_by_differences(groups: list[tuple[Options, Variant]]) -> None:
         for name in filter(options.__contains__, differing):
             values = [Path(str(each)).name for each in options[name]] if name == "model" else options[name]
             variant.options[name] = values[0] if len(values) == 1 else values_text(name, values)
-        variant.label = _label(variant.options, dar=any(options["dar"]))
+        variant.label = variant_label(variant.options, dar=any(options["dar"]))
 
 
-def _label(options: dict[str, Any], dar: bool) -> str:
+def variant_label(options: dict[str, Any], dar: bool) -> str:
     text = options_text(options)
     return (text or "DAR") if dar else ", ".join(filter(None, [NO_DAR, text]))
 
@@ -159,7 +160,7 @@ def _notes(variants: list[Variant], cases: int) -> list[str]:
         f"{', each averaged over its seeds' * pooled}. Intervals come from resampling the cases."
     ]
     if cases < FEW_CASES:
-        notes.append(f"With fewer than {FEW_CASES} cases they are too narrow to tell a difference from noise.")
+        notes.append(FEW_CASES_NOTE)
     if (count := sum(variant.baseline is not None for variant in variants)) > 1:
         notes.append(
             f"The best of {count} variants is flattered by the choice, and the intervals do not allow for that. "

@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 
 from dar.errors import InputError
 from dar.evaluation.ablation import NO_DAR, Ablation, Variant
+from dar.evaluation.comparison import FEW_CASES
 from dar.evaluation.setups import options_text, value_text
 from dar.text import counted, excerpt
 
@@ -82,6 +83,7 @@ def draw_plot(ablation: Ablation) -> Figure:
     texts, across = map(_shortened, legend), len(legend) if in_one_row else 1 + columns
     figure.legend(legend.values(), texts, loc="outside upper center", ncols=across)
     caption = f"Bars: 95 % interval of the paired difference, {counted(ablation.cases, 'case')}"
+    caption += f"\n(too narrow below {FEW_CASES} cases)" * (ablation.cases < FEW_CASES)
     figure.supxlabel(caption, fontsize=8, color=_GREY)
     return figure
 

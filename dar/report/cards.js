@@ -1,7 +1,8 @@
 // One case, for the runs that are shown. All text goes in as text nodes.
 
 const byId = (id) => document.getElementById(id);
-const { labels, baselines, tasks, rubrics } = JSON.parse(byId("shared").textContent);
+// `labels` are the runs' names, as the address has them, and `titles` are what readers see.
+const { labels, titles, baselines, tasks, rubrics } = JSON.parse(byId("shared").textContent);
 const SHORT_RUBRIC = 6; // In a longer one, the checkpoints that every run passed are folded away.
 
 function element(tag, properties, ...children) {
@@ -51,12 +52,12 @@ function runColumn(item, base, run, { picture, problems, check, result }) {
     "result",
     plain(
       "h4",
-      styled("span", "name", labels[run]),
+      styled("span", "name", titles[run]),
       status && styled("span", "tag status", status),
       score !== null && styled("span", "score", score.toFixed(2)),
       difference !== null && styled("span", `delta ${trend}`, (difference < 0 ? "" : "+") + difference.toFixed(2)),
     ),
-    styled("div", "picture", figure(picture, labels[run])),
+    styled("div", "picture", figure(picture, titles[run])),
     plain(
       "div",
       check && styled("p", "remark check", check),
@@ -92,7 +93,7 @@ function checkpointTable(item, shown, details) {
   const rated = shown.some((run) => details.runs[run].result?.candidate);
   const table = plain(
     "table",
-    plain("thead", plain("tr", plain("th", "Checkpoint"), shown.map((run) => plain("th", labels[run])))),
+    plain("thead", plain("tr", plain("th", "Checkpoint"), shown.map((run) => plain("th", titles[run])))),
     plain("tbody", groups.flat(), rated && scoreRow("Story, of 10", (result) => result?.candidate?.score.toString())),
   );
   const passed = table.querySelectorAll(".passed").length;
@@ -114,14 +115,14 @@ function shareTable({ title, note, rows }) {
 }
 
 function heatBlock(run, heat) {
-  if (typeof heat === "string") return styled("p", "hint no-heat", `No heat maps for ${labels[run]}: ${heat}`);
+  if (typeof heat === "string") return styled("p", "hint no-heat", `No heat maps for ${titles[run]}: ${heat}`);
   const views = heat.views.map(({ title, maps, key }) => {
-    const figures = maps.map((map, index) => figure(map, `${labels[run]}, image ${index + 1}: ${title}`, `image ${index + 1}`));
+    const figures = maps.map((map, index) => figure(map, `${titles[run]}, image ${index + 1}: ${title}`, `image ${index + 1}`));
     const view = styled("div", "view", plain("h5", title), styled("div", "strip", figures), key && colourKey(key));
     view.style.setProperty("--maps", maps.length);
     return view;
   });
-  return styled("div", "heat", plain("h4", `Attention in ${labels[run]}`), styled("div", "views", views, heat.shares && shareTable(heat.shares)));
+  return styled("div", "heat", plain("h4", `Attention in ${titles[run]}`), styled("div", "views", views, heat.shares && shareTable(heat.shares)));
 }
 
 // `shown` has the baseline first.
@@ -132,7 +133,7 @@ function card(item, shown, href) {
   return styled(
     "article",
     "card panel",
-    plain("h3", styled("span", "tag task", tasks[item.task]), element("a", { href, title: "Link to this case" }, item.id)),
+    plain("h3", Object.keys(tasks).length > 1 && styled("span", "tag task", tasks[item.task]), element("a", { href, title: "Link to this case" }, /^\d+$/.test(item.id) ? `Case ${item.id}` : item.id)),
     styled("p", "prompt", item.prompt),
     details.goal && styled("p", "goal", plain("b", "Goal: "), details.goal),
     columns,

@@ -36,7 +36,7 @@ function shownRuns() {
 }
 
 function listCases(shown) {
-  controls.in.replaceChildren(new Option("Any run", ""), ...shown.map((run) => new Option(labels[run], labels[run])));
+  controls.in.replaceChildren(new Option("Any run", ""), ...shown.map((run) => new Option(titles[run], labels[run])));
   const [task, show, sort, only, search] = ["task", "show", "sort", "in", "search"].map((name) => follow(name));
   const [base, words] = [shown[0], search.trim().toLowerCase()];
   const chosen = only ? [labels.indexOf(only)] : shown;

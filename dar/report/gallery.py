@@ -19,8 +19,8 @@ from dar.suites import Case, CaseKey, Project
 
 # Every picture is in the page, so a large gallery gets smaller ones. By the most generated pictures: their longer
 # side in pixels, and that of references and heat maps.
-_SIDES = {100: (1024, 512), 400: (576, 288)}
-_SMALLEST_SIDES = (384, 192)
+_SIDES = {100: (1024, 512), 400: (576, 288), 2500: (384, 192)}
+_SMALLEST_SIDES = (224, 112)
 _MOST_THREADS = 8
 _SHOWN_OF_A_RESULT: Json = {"dimensions": True, "candidate": True, "verdict": {"rationale", "flags"}}
 

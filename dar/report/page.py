@@ -9,7 +9,7 @@ import jinja2
 
 import dar
 from dar.errors import InputError, by_cause
-from dar.evaluation.ablation import Ablation
+from dar.evaluation.ablation import FEW_CASES_NOTE, Ablation
 from dar.evaluation.comparison import FEW_CASES
 from dar.evaluation.results import Totals, judges_of, prompts_of
 from dar.evaluation.setups import describe, record_of, setup_of
@@ -68,7 +68,9 @@ def write_report(
         note=_paragraphs(note or ""),
         warnings=paths.shorten_all(warnings),
         scores=scores,
+        titles=list(map(paths.shorten, scores.titles())),
         few_cases=FEW_CASES,
+        few_cases_note=FEW_CASES_NOTE,
         plot=scores.ablation and _plot(scores.ablation, paths),
         totals=[Totals.of(run.results) for run in scores.runs],
         shared_setup=shared_setup,

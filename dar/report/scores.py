@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dar.errors import InputError
-from dar.evaluation.ablation import Ablation, compare_variants
+from dar.evaluation.ablation import Ablation, compare_variants, variant_label
 from dar.evaluation.comparison import Comparison, compare_runs
 from dar.evaluation.confounds import confounds
 from dar.evaluation.storage import RunResults, load_results
@@ -21,6 +21,17 @@ class Scores:
     comparison: Comparison | None = None  # By task, for runs that were given by name.
     ablation: Ablation | None = None  # By variant, for a sweep or more than two runs.
     warnings: list[str] = field(default_factory=list)
+
+    def titles(self) -> list[str]:
+        """A sweep's runs go by their values, which read better than their folders' names."""
+        if not self.sweep:
+            return [run.label for run in self.runs]
+        seeded = len({run.seed for run in self.sweep.runs}) > 1
+        titles = {
+            run.name: variant_label(run.values, dar=bool(run.baseline)) + f", seed {run.seed}" * seeded
+            for run in self.sweep.runs
+        }
+        return [titles[run.name] for run in self.runs]
 
     def paired_mean(self, run: RunResults) -> float | None:
         """Over the cases that every judged run has a score for, as the table and the conclusions are."""

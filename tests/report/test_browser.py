@@ -203,9 +203,9 @@ def test_a_sweep_shows_its_table_and_plot_and_any_two_runs(study, out, visit):
     assert page.locator(".plot img").evaluate("image => image.naturalWidth")
     first = page.locator(".card").first
     page.get_by_role("link", name="gamma=0.2").click()
-    assert texts(first, ".result h4") == ["grid-off-s00.00", "grid-0.2-s050.00+50.00"]
+    assert texts(first, ".result h4") == ["no DAR, seed 00.00", "gamma=0.2, seed 050.00+50.00"]
     choose(page, run="grid-0.1-s1")
-    assert texts(first, ".result .name") == ["grid-off-s1", "grid-0.1-s1"]
+    assert texts(first, ".result .name") == ["no DAR, seed 1", "gamma=0.1, seed 1"]
     choose(page, base="grid-0.2-s1")
     page.reload()
-    assert texts(first, ".result h4") == ["grid-0.2-s175.00", "grid-0.1-s150.00-25.00"]
+    assert texts(first, ".result h4") == ["gamma=0.2, seed 175.00", "gamma=0.1, seed 150.00-25.00"]
