@@ -35,7 +35,7 @@ def plot_heat(maps: list[ReferenceMap], references: Sequence[Picture]) -> Figure
         picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
     shown = [show for show in _TITLES if getattr(maps[0], show) is not None]
     heights = [2.5 * min(1.5, pictures[one.image].height / pictures[one.image].width) + 0.3 for one in maps]
-    figure = NotebookFigure(figsize=(2.6 * (1 + len(shown)), sum(heights) + 0.8), layout="constrained")
+    figure = NotebookFigure(figsize=(2.6 * (1 + len(shown)), sum(heights) + 1), layout="compressed")
     columns = figure.subplots(len(maps), 1 + len(shown), squeeze=False, height_ratios=heights).T
     for axis, one in zip(columns[0], maps, strict=True):
         axis.imshow(pictures[one.image])
