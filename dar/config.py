@@ -77,8 +77,13 @@ def with_options(config: Config | None, options: dict[str, Any]) -> Config:
     return replace(config or Config(), **options)
 
 
+def weighs(config: Config) -> bool:
+    """Whether any weight can differ from 1."""
+    return config.gamma > 0 or config.weighting is not None
+
+
 def adds_bias(config: Config) -> bool:
-    return config.effect == "bias" and (config.gamma > 0 or config.weighting is not None)
+    return config.effect == "bias" and weighs(config)
 
 
 def limits_time(config: Config) -> bool:

@@ -13,10 +13,11 @@ from dar.images import open_mask
 
 
 def read_mask(source: Any) -> np.ndarray:
-    """From a picture, path, array or tensor. In an array, whole numbers run to 255, unless none is above 1."""
+    """From a picture, path, array or tensor. Whole numbers run to 255, unless none is above 1, as in a label map."""
     if isinstance(source, Image.Image | str | os.PathLike):
-        return np.asarray(open_mask(source), dtype=np.float32) / np.float32(255)
-    values = _channels_last(source)
+        values = np.asarray(open_mask(source))[..., None]
+    else:
+        values = _channels_last(source)
     white = 255 if values.dtype.kind in "ui" and values.max() > 1 else 1
     if not 0 <= values.min() <= values.max() <= white:
         raise InputError(f"its values must lie from 0 to {white}, and they run from {values.min()} to {values.max()}.")

@@ -27,6 +27,7 @@ def turned():
 
 FILES = {
     "one bit.png": (GREY.convert("1"), {}),
+    "labels.png": (Image.fromarray(MASK), {}),
     "palette.gif": (GREY.convert("P"), {}),
     "colour.bmp": (GREY.convert("RGB"), {}),
     "opaque.png": (GREY.convert("RGBA"), {}),

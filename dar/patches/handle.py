@@ -1,7 +1,8 @@
 """What a user holds of a patch, and putting a patch on and off a model."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -68,7 +69,10 @@ class Handle:
         """
         if not self._active:
             raise NotAppliedError("This patch was removed or replaced. Steer the handle of the latest dar.apply.")
-        return _steering(self._patch.model, Steering.parse(strength, masks, outside))
+        steering = Steering.parse(strength, masks, outside)
+        # dar.apply acts without `with`, so it is easy to expect that of this too.
+        forgotten = weakref.finalize(steering, warnings.warn, "Nothing was steered: write `with handle.steer(...):`.")
+        return _steering(self._patch.model, steering, forgotten.detach)
 
     def __enter__(self) -> "Handle":
         return self
@@ -82,7 +86,8 @@ class Handle:
 
 
 @contextmanager
-def _steering(model: torch.nn.Module, steering: Steering) -> Iterator[None]:
+def _steering(model: torch.nn.Module, steering: Steering, entered: Callable[[], object]) -> Iterator[None]:
+    entered()
     block = SteeringBlock(SteeringBias(steering))
     with steering_blocks.open(model, block):
         yield

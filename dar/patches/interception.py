@@ -48,6 +48,8 @@ class AttentionCall:
         mask = named.pop("attn_mask", None)
         host = HostMask(per_key_mask(mask), bool(named.get("is_causal")))
         key, bias = self.rebalance(query, key, named.get("scale"), False, host)
+        if bias is not None:  # A host that names no backend gets diffusers' active one, which may not take a bias.
+            named.setdefault("backend", None)
         return attend_with_bias(partial(_dispatch, stock), query, key, value, bias, mask=mask, **named)
 
     def scaled_dot_product_attention(self, stock: Function, *args: Any, **kwargs: Any) -> Tensor:

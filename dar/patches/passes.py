@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Optional
 import torch
 from torch import Tensor
 
-from dar.config import Config, acts_at, adds_bias, limits_time
+from dar.config import Config, acts_at, adds_bias, limits_time, weighs
 from dar.errors import NotAppliedError
 from dar.kernels import backend_of, choose_kernel
 from dar.kernels.bias import SteeringBias, bias_from
@@ -82,8 +82,12 @@ class PatchedLayer:
         state = current_pass()
         if not (layouts := state.enter(self.index, query, key)):
             return key, None
-        key = key if inplace or self.config.effect == "bias" else key.clone()
+        key = key.clone() if _scales(self.config) and not inplace else key
         return key, state.weigh(self.index, query, key, layouts, scale, host, scale_keys=True)[1]
+
+
+def _scales(config: Config) -> bool:
+    return config.effect == "scale" and weighs(config)
 
 
 class PassState:
@@ -177,11 +181,15 @@ class PassState:
     ) -> tuple[Tensor | None, Tensor | None]:
         """What is left to apply, each (batch, keys) or None: the keys' weights, unless `scale_keys`, and their bias."""
         config, weights, bias = self.patch.layers[layer].config, None, None
-        scales = config.effect == "scale"
+        scales = _scales(config)
         scale_keys &= scales
         before = self._measure(config, query, key, layouts, scale, host) if self._record else {}
         with stage("rebalance"):
-            weighings = weigh_rows(query, key, layouts, config, scale, scale_keys=scale_keys, valid=self._valid)
+            if weighs(config) or self._record:
+                weighings = weigh_rows(query, key, layouts, config, scale, scale_keys=scale_keys, valid=self._valid)
+            else:  # Steering alone needs no scores, only a layout that fits.
+                rows_with_references(layouts, query, key)
+                weighings = {}
             own = {row: one.weights for row, one in weighings.items()}
             if adds_bias(config):
                 bias = bias_from(per_key(key, layouts, own))

@@ -9,12 +9,14 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dar
 from dar.errors import InputError, NotAppliedError
 from dar.kernels import bias
+from dar.patches.interception import AttentionCall
 from tests.patches import tiny
 from tests.patches.rigs import GRIDS, HOSTS, open_rig
 from tests.support import GraphCounter, assert_within, distance, host_reads
@@ -154,9 +156,17 @@ class TestTheBlock:
         handle = dar.apply(rig.model)
         with pytest.warns(UserWarning, match="Nothing was steered"), handle.steer([1, 2]):
             pass
+        with pytest.warns(UserWarning, match="write `with handle.steer"):
+            handle.steer([1, 2])
         handle.remove()
         with pytest.raises(NotAppliedError, match="removed or replaced"):
             handle.steer([1, 2])
+
+    def test_steering_alone_scores_no_key(self, rig):
+        for gamma in (0, 0.15):
+            with torch.profiler.profile() as profile:
+                steered(rig, [1, 2], gamma=gamma)
+            assert ("dar.score" in {event.name for event in profile.events()}) == bool(gamma)
 
     def test_a_mask_of_another_shape_names_the_reference(self, rig):
         with pytest.raises(InputError, match="mask of image 2 is 96x64, which is another aspect ratio"):
@@ -178,6 +188,15 @@ class TestTheBlock:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             rig.run()
+
+
+def test_a_host_that_names_no_backend_gives_the_active_sage_no_bias(monkeypatch):
+    monkeypatch.setattr(_AttentionBackendRegistry, "_active_backend", AttentionBackendName.SAGE)
+    tensor, added, seen = torch.ones(1, 4, 1, 8), torch.ones(1, 4), {}
+    layer = mock.Mock(rebalance=lambda query, key, *_, **__: (key, added))
+    with pytest.warns(UserWarning, match="sage attention backend cannot take a bias"):
+        AttentionCall(layer).dispatch_attention_fn(lambda *_, **named: seen.update(named), *[tensor] * 3)
+    assert (seen["backend"], seen["attn_mask"].shape) == ("native", (1, 1, 1, 4))
 
 
 def test_it_acts_only_in_the_layers_and_at_the_times_of_the_config():

@@ -8,6 +8,9 @@ import torch
 from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus
 
 import dar
+from dar.generation.model import LoadedModel
+from dar.generation.options import LoadOptions, RunOptions
+from dar.steering import Steering
 from tests.patches.tiny import oracle_attention, transformer
 from tests.patches.tiny_pipelines import PIPELINES, pipeline
 from tests.support import noise_picture, pixels, run_dar, sample_project
@@ -17,6 +20,7 @@ pytest.importorskip("torchvision")
 SIZE = {"height": 64, "width": 64, "num_inference_steps": 3}
 REFERENCES = [noise_picture(96, 64), noise_picture(64, 128)]
 GRIDS = [(4, 6), (8, 4)]
+TOP_RIGHT_HIDDEN = np.kron([[1, 0], [1, 1]], np.ones((32, 48), int))  # For the first reference.
 ONE_REFERENCE = ("FluxKontextPipeline", "QwenImageEditPipeline")
 
 
@@ -67,6 +71,20 @@ def test_a_whole_pipeline_matches_the_oracle_and_is_traced(name):
     assert [one.score.shape for one in trace.maps if one.row == 0] == grids
     times = [trace.records["time"][trace.records["step"] == step][0] for step in range(3)]
     assert times == sorted(set(times)) and times[0] == pytest.approx(0, abs=1e-6)
+
+    masks = [TOP_RIGHT_HIDDEN, None][: len(grids)]
+    with dar.apply(pipe) as handle, handle.steer(masks=masks), handle.trace() as trace:
+        run(pipe)
+    assert np.array_equal(trace.maps[0].score_after > 0, TOP_RIGHT_HIDDEN[::16, ::16])
+
+
+def test_side_by_side_a_strength_and_a_mask_hide_their_own_tokens():
+    pipe, pictures = pipeline("FluxKontextPipeline"), [REFERENCES[0], noise_picture(64, 128)]
+    options = RunOptions(settings=SIZE | PIPELINES["FluxKontextPipeline"][1], trace=True)
+    with LoadedModel(LoadOptions(pipe)) as model:
+        model.load()
+        made = model.generate(options, "Both", pictures, 0, Steering.parse([1, 0], [TOP_RIGHT_HIDDEN, None]))
+    assert np.array_equal(made.trace.maps[0].score_after > 0, np.pad(TOP_RIGHT_HIDDEN[::16, ::16], ((0, 0), (0, 2))))
 
 
 @pytest.mark.parametrize("name", PIPELINES)
