@@ -10,7 +10,8 @@ import torch
 import dar
 from dar.errors import InputError
 from dar.weightings import config_record, load_weighting
-from tests.support import GraphCounter, oracle
+from tests.docs.manual import examples
+from tests.support import ROOT, GraphCounter, oracle
 
 QUERY = torch.randn(1, 30, 4, 8, generator=torch.Generator().manual_seed(0))
 KEY = torch.randn(1, 30, 2, 8, generator=torch.Generator().manual_seed(1))
@@ -73,6 +74,13 @@ def test_one_unusable_weight_leaves_its_group_alone_and_no_other(bad):
 def test_a_wrong_function_is_an_error(weighting, message):
     with pytest.raises(InputError, match=message):
         rebalance(weighting)
+
+
+def test_the_manuals_smooth_weight_runs_from_one_less_gamma_to_one_more():
+    namespace = {}
+    exec(next(one.code for one in examples(ROOT / "docs/steering.md") if one.file == "rules.py"), namespace)
+    weights = (rebalance(namespace["smooth"], gamma=0.2) / KEY)[0, 1:8, 0, 0]
+    np.testing.assert_allclose(weights, np.interp(SHARES[:7], (SHARES[:7].min(), SHARES[:7].max()), (0.8, 1.2)), 1e-5)
 
 
 def test_rebalance_refuses_a_bias():

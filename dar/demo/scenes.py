@@ -134,6 +134,13 @@ def draw(figures: dict[str, Figure]) -> Image.Image:
     return picture
 
 
+def half_mask(side: str) -> Image.Image:
+    """A mask that keeps the left or the right shape of a reference."""
+    mask, left = Image.new("L", (SIDE, SIDE)), _CELL_CORNERS[side][0]
+    mask.paste(255, (left, 0, left + _CELL, SIDE))
+    return mask
+
+
 @cache
 def _mask(shape: str) -> Image.Image:
     side = _CELL * _SUPERSAMPLING

@@ -94,6 +94,7 @@ def workspace(tmp_path, monkeypatch):
     (root / "MICON-Bench").mkdir()
     (root / "MICON-Bench/Evaluation").symlink_to(root)
     monkeypatch.chdir(root)
+    monkeypatch.syspath_prepend(root)
     load = dar.load
 
     def load_small(model, *args, **kwargs):
