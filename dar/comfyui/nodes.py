@@ -1,0 +1,147 @@
+"""The two nodes, in ComfyUI's classic form, which needs no import from it."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from dar.comfyui.models import Architecture
+from dar.comfyui.run import clone_with, settings_on
+from dar.comfyui.settings import Settings
+from dar.config import BACKENDS, EFFECTS, SCOPES, Config, whole_numbers
+from dar.errors import InputError
+from dar.steering import Steering
+
+_DEFAULTS = Config()
+_MOST_REFERENCES = 100
+_PLACEHOLDER = (64, 64)  # The MASK of Load Image for a picture without alpha.
+
+
+def _number(default: float, tooltip: str, most: float = 1.0, step: float = 0.01) -> tuple[str, dict[str, Any]]:
+    return "FLOAT", {"default": default, "min": 0.0, "max": most, "step": step, "round": 0.001, "tooltip": tooltip}
+
+
+def _count(default: int, tooltip: str, most: int) -> tuple[str, dict[str, Any]]:
+    return "INT", {"default": default, "min": 1, "max": most, "tooltip": tooltip}
+
+
+def _choice(choices: tuple[str, ...], default: str, tooltip: str) -> tuple[list[str], dict[str, Any]]:
+    return list(choices), {"default": default, "tooltip": tooltip}
+
+
+_MODEL = ("MODEL", {"tooltip": "OmniGen2, Flux (Kontext, FLUX.2, klein) or Qwen-Image-Edit."})
+
+
+class _ModelNode:
+    CATEGORY = "DAR"
+    FUNCTION = "patch"
+    RETURN_TYPES = ("MODEL",)
+    OUTPUT_TOOLTIPS = ("A clone of the model, for the sampler or another DAR node.",)
+
+
+class Rebalance(_ModelNode):
+    DESCRIPTION = (
+        "Dynamic Attention Rebalancing: boosts the parts of each reference picture that the model attends to most, "
+        "and suppresses those that it attends to least. The console shows what it did in each run."
+    )
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        time = "Flow time is 1 - sigma: 0 is noise and 1 the finished picture. It is not a share of the steps."
+        inputs = {
+            "model": _MODEL,
+            "gamma": _number(_DEFAULTS.gamma, "Keys are multiplied by 1 + gamma or 1 - gamma. 0 turns DAR off.", 0.99),
+            "tau_high": _number(_DEFAULTS.tau_high, "Keys that score at least this, from 0 to 1, are boosted."),
+            "tau_low": _number(_DEFAULTS.tau_low, "Keys that score at most this are suppressed. Below tau_high."),
+            "queries": _count(_DEFAULTS.queries, "How many tokens of the new picture score the keys.", 4096),
+            "scope": _choice(SCOPES, _DEFAULTS.scope, "Rank the keys within each reference, or over all of them."),
+            "layers": (
+                "STRING",
+                {"default": "all", "tooltip": "all, or as in 0-7,12. Flux's double blocks count first, from 0."},
+            ),
+            "interval_start": _number(_DEFAULTS.interval[0], f"When DAR and steering start. {time}"),
+            "interval_stop": _number(_DEFAULTS.interval[1], f"When DAR and steering stop. {time}"),
+            "effect": _choice(
+                EFFECTS, _DEFAULTS.effect, "scale multiplies the keys, as in the paper; bias adds to their logits."
+            ),
+            "backend": _choice(BACKENDS, _DEFAULTS.backend, "What scores the keys. auto tries Triton on a GPU."),
+        }
+        return {"required": inputs}
+
+    def patch(
+        self, model: Any, layers: str = "all", interval_start: float = 0, interval_stop: float = 1, **options: Any
+    ) -> tuple[Any]:
+        settings, text = _settings(model), layers.strip()
+        chosen = None if text.lower() in ("", "all") else whole_numbers(text, "layers")
+        if chosen and max(chosen) >= (count := settings.architecture.layers):
+            raise InputError(f"layers names {max(chosen)}, but this model's run from 0 to {count - 1}.")
+        config = Config(layers=chosen, interval=(interval_start, interval_stop), **options)
+        return (clone_with(model, replace(settings, config=config)),)
+
+
+class SteerReference(_ModelNode):
+    DESCRIPTION = (
+        "Sets how much one reference picture counts, and which part of it. Chain one for each reference. "
+        "It works with or without DAR Rebalance, and is not from the DAR paper."
+    )
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        required = {
+            "model": _MODEL,
+            "reference": _count(1, "Which picture, from 1, in the order they join the conditioning.", _MOST_REFERENCES),
+            "strength": _number(1.0, "2 counts the picture twice, 1 changes nothing and 0 hides it.", 100.0, 0.05),
+            "outside": _number(0.0, "What is left of the parts that the mask hides, from 0 to 1."),
+            "invert_mask": (
+                "BOOLEAN",
+                {"default": False, "tooltip": "Turn on for a cut-out from Load Image, whose MASK is 1 - alpha."},
+            ),
+        }
+        mask = ("MASK", {"tooltip": "White keeps and black hides. Any size, in the shape of the picture as encoded."})
+        return {"required": required, "optional": {"mask": mask}}
+
+    def patch(
+        self,
+        model: Any,
+        reference: int,
+        strength: float = 1.0,
+        outside: float = 0.0,
+        invert_mask: bool = False,
+        mask: Tensor | None = None,
+    ) -> tuple[Any]:
+        settings = _settings(model)
+        if not 1 <= reference <= _MOST_REFERENCES:  # ComfyUI checks a widget's range, but not a linked value's.
+            raise InputError(f"reference counts from 1 to {_MOST_REFERENCES}, and cannot be {reference}.")
+        if reference in settings.steered:
+            raise InputError(
+                f"An earlier DAR Steer Reference node steers image {reference} already. "
+                "Give each node another reference."
+            )
+        before = [None] * (reference - 1)  # So that a message has the picture's number.
+        picture = None if mask is None else _one_mask(mask, reference, invert_mask)
+        steering = Steering.parse([*before, strength], [*before, picture], outside)
+        kept: np.ndarray | None = steering.masks[-1]  # type: ignore[index]
+        if kept is not None:  # A steering has one `outside` and each node its own, so it goes into the mask.
+            kept = 1 - (1 - steering.outside) * (1 - kept)
+        return (clone_with(model, replace(settings, steered=settings.steered | {reference: (strength, kept)})),)
+
+
+def _settings(model: Any) -> Settings:
+    return settings_on(model) or Settings(Architecture.of(model))
+
+
+def _one_mask(mask: Tensor, reference: int, invert: bool) -> Tensor:
+    masks = mask.reshape(-1, *mask.shape[-2:]).float().clamp(0, 1)  # Resizing overshoots.
+    inverted_placeholder = masks.shape[1:] == _PLACEHOLDER and (masks == 1).all()
+    if not masks.any() or inverted_placeholder:
+        raise InputError(
+            f"The mask of image {reference} is blank. Load Image gives 1 - alpha as its MASK, and a blank one if "
+            "nothing is transparent. Paint the part to keep in the mask editor, load a black and white picture with "
+            "Load Image (as Mask) on channel red, or disconnect the mask."
+        )
+    if len(masks) > 1:
+        raise InputError(
+            f"The mask of image {reference} is a batch of {len(masks)}. Pick one, or join them with MaskComposite."
+        )
+    return 1 - masks[0] if invert else masks[0]

@@ -1,0 +1,247 @@
+"""One run of ComfyUI's sampler: DAR in each pass through the model, and the line that says what it did."""
+
+import logging
+import threading
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dar.comfyui.attention import Function, OverriddenCall
+from dar.comfyui.settings import Settings
+from dar.config import acts_at, acts_in, adds_bias
+from dar.errors import InputError, NotAppliedError
+from dar.kernels.bias import SteeringBias, bias_from
+from dar.kernels.shares import HostMask, measure_attention
+from dar.layout import KeyRows, Layout, Span
+from dar.rule import per_key, rebalance, weigh_rows
+
+logger = logging.getLogger("dar.comfyui")
+
+_KEY = "dar"  # Of our wrappers and settings on a model, and of a run in its options.
+_OVERRIDE = "optimized_attention_override"
+# Measuring shares costs more than DAR itself. Odd, so that two conditions that take turns are both measured.
+_MEASURE_EVERY = 5
+
+
+def settings_on(model: Any) -> Settings | None:
+    return model.get_attachment(_KEY)
+
+
+def clone_with(model: Any, settings: Settings) -> Any:
+    """Clones share their modules, so DAR lives in the clone's wrappers alone."""
+
+    def around_sampling(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        # The guider's options are a copy that lasts for this run.
+        run = executor.class_obj.model_options["transformer_options"][_KEY] = Run(settings)
+        samples = executor(*args, **kwargs)
+        run.report()
+        return samples
+
+    def around_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        return (args[5].get(_KEY) or Run(settings)).apply_model(executor, *args, **kwargs)
+
+    clone = model.clone()
+    clone.set_attachments(_KEY, settings)
+    for kind, wrapper in (("outer_sample", around_sampling), ("apply_model", around_model)):
+        clone.remove_wrappers_with_key(kind, _KEY)
+        clone.add_wrapper_with_key(kind, _KEY, wrapper)
+    return clone
+
+
+class Run:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._lock = threading.Lock()  # With several GPUs, conditions run on threads of their own.
+        self._biases: dict[int, SteeringBias] = {}  # By a condition's number of references.
+        self._first_time: float | None = None
+        self._times: list[float] = []  # Of the passes with references.
+        self._passes: list[ModelPass] = []  # Those in which DAR was to act.
+        self._passes_with: Counter[int] = Counter()  # By their number of references.
+
+    def __deepcopy__(self, memo: Any) -> "Run":
+        """Some samplers copy the options that hold the run."""
+        return self
+
+    def apply_model(
+        self,
+        executor: Any,
+        latent: Tensor,
+        sigma: Tensor,
+        concatenated: Any,
+        text: Tensor,
+        control: Any,
+        options: dict[str, Any],
+        **conditions: Any,
+    ) -> Any:
+        with self._lock:
+            # Some samplers raise sigma a little above 1.
+            time = max(0.0, 1 - float(sigma.flatten()[0]))
+            self._first_time = time if self._first_time is None else self._first_time
+            model_pass = self._open_pass(time, latent, text, conditions.get("ref_latents") or (), options)
+        # Any override turns off a checkpoint's own choice of kernel, so none is set where there is nothing to do.
+        if model_pass is not None:
+            options = options | {_OVERRIDE: model_pass.attend}
+        denoised = executor(latent, sigma, concatenated, text, control, options, **conditions)
+        # A step cache may skip the model, but not before it has run once.
+        if model_pass is not None and time == self._first_time and not any(one.reached for one in self._passes):
+            raise NotAppliedError(model_pass.why_unreached())
+        return denoised
+
+    def _open_pass(
+        self, time: float, latent: Tensor, text: Tensor, references: Any, options: dict[str, Any]
+    ) -> "ModelPass | None":
+        settings, count = self.settings, len(references)
+        if not count:
+            return None
+        self._times.append(time)
+        # Condition 0 is the positive one. A negative may well have fewer references.
+        if (last := max(settings.steered, default=0)) > count and 0 in options.get("cond_or_uncond", [0]):
+            raise InputError(_no_such_reference(last, count))
+        if count not in self._biases:
+            self._biases[count] = SteeringBias(settings.steering(count))
+        bias = self._biases[count]
+        layout, keys = settings.architecture.layout(text.shape[1], latent, references)
+        bias.steering.check_layouts([layout])
+        steering = None if bias.steering.neutral else bias
+        if not (settings.config.gamma or steering) or not acts_at(settings.config, time):
+            return None
+        measures = self._passes_with[count] % _MEASURE_EVERY == 0
+        self._passes_with[count] += 1
+        self._passes.append(ModelPass(settings, layout, keys, steering, options.get(_OVERRIDE), measures))
+        return self._passes[-1]
+
+    def report(self) -> None:
+        """Logs one line."""
+        if calls := sum(one.calls for one in self._passes):
+            gamma, gaps = self.settings.config.gamma, self._gaps()
+            done = f"rebalanced at gamma {gamma:g}" if gamma else "steered, and not rebalanced"
+            line = f"DAR: {calls} attention calls {done}.{self._shares()}"
+            logger.log(logging.WARNING if gaps else logging.INFO, " ".join([line, *gaps]))
+        else:
+            logger.warning(f"DAR did not act: {self._why_idle()}")
+
+    def _shares(self) -> str:
+        measured = [one for model_pass in self._passes for one in model_pass.shares]
+        # Conditions with fewer references number them in their own way.
+        most = max((one.shape[1] for one in measured), default=0)
+        if not most:
+            return ""
+        before, after = torch.stack([one.cpu() for one in measured if one.shape[1] == most]).mean(0).tolist()
+        each = (f"image {n} {old:.1%} -> {new:.1%}" for n, (old, new) in enumerate(zip(before, after, strict=True), 1))
+        return f" Share of attention: {', '.join(each)}."
+
+    def _gaps(self) -> list[str]:
+        settings, gaps = self.settings, []
+        reached = {layer for one in self._passes for layer in one.reached}
+        chosen = settings.config.layers or range(settings.architecture.layers)
+        if missed := [layer for layer in chosen if layer not in reached]:
+            gaps.append(f"Layers {missed} never reached DAR: another node replaces or skips them.")
+        if (last := max(settings.steered, default=0)) > max(self._biases):
+            gaps.append(_no_such_reference(last, max(self._biases)))
+        if any(one.biased_an_override for one in self._passes):
+            gaps.append(
+                "Another node overrides the attention, and got the bias as a mask. Some Sage kernels ignore it."
+            )
+        return gaps
+
+    def _why_idle(self) -> str:
+        config = self.settings.config
+        if self._first_time is None:
+            return "the sampler never ran the model."
+        if not self._times:
+            return (
+                "no reference reached the model. Pass each picture through VAE Encode and ReferenceLatent into the "
+                "conditioning, or connect a VAE to Qwen's edit encoder, which makes no references without one."
+            )
+        if self._passes:
+            return "a step cache or another node skipped every layer and step that was chosen."
+        if not any(acts_at(config, time) for time in self._times):
+            return (
+                f"no step fell in the interval {config.interval}. The steps ran from flow time {min(self._times):.3f} "
+                f"to {max(self._times):.3f}. Widen the interval, or take more steps."
+            )
+        return "gamma is 0 and no reference is steered, so the picture is the stock model's."
+
+
+class ModelPass:
+    """One pass of a batch of conditions through the model. ComfyUI batches only those with the same layout."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        layout: Layout,
+        keys: int,
+        steering: SteeringBias | None,
+        earlier: Function | None,
+        measures: bool,
+    ) -> None:
+        self._settings, self._layout, self._keys = settings, layout, keys
+        self._steering, self._earlier, self._measures = steering, earlier, measures
+        self._config = replace(settings.config, layers=None, interval=(0, 1))  # Where to act is decided here.
+        self._other_lengths: set[int] = set()
+        self.reached: list[int] = []
+        self.calls = 0
+        self.biased_an_override = False
+        self.shares: list[Tensor] = []  # For each call measured: (before and after, references), on the device.
+
+    @torch.compiler.disable
+    def attend(self, function: Function, *args: Any, **kwargs: Any) -> Tensor:
+        """ComfyUI's attention override."""
+        call = OverriddenCall(self._earlier, function, args, kwargs)
+        # OmniGen2's refiners have fewer keys. Flux's KV cache drops the references' queries, but never their keys.
+        if call.key.shape[1] != self._keys:
+            self._other_lengths.add(call.key.shape[1])
+            return call.attend()
+        layer = self._settings.architecture.layer(call.options.get("transformer_options") or {}, len(self.reached))
+        self.reached.append(layer)
+        if not acts_in(self._settings.config, layer):
+            return call.attend()
+        key, bias = self._key_and_bias(call)
+        self.calls += 1
+        self.biased_an_override = bias is not None and self._earlier is not None
+        if self._measures:
+            self.shares.append(torch.stack([self._share(call, call.key, None), self._share(call, key, bias)]))
+        return call.attend(key, bias)
+
+    def _key_and_bias(self, call: OverriddenCall) -> tuple[Tensor, Tensor | None]:
+        config, key, layouts = self._config, call.key, [self._layout] * len(call.key)
+        bias = None if self._steering is None else self._steering(layouts, key)
+        if adds_bias(config):
+            weighings = weigh_rows(call.query, key, layouts, config, call.scale, scale_keys=False)
+            own = bias_from(per_key(key, layouts, {row: one.weights for row, one in weighings.items()}))
+            bias = own if bias is None else own + bias
+        elif config.gamma:
+            key = rebalance(call.query, key, layouts, config, scale=call.scale)
+        return key, bias
+
+    def _share(self, call: OverriddenCall, key: Tensor, bias: Tensor | None) -> Tensor:
+        """Each reference's part of the sampled queries' attention to all keys, as a mean over the batch."""
+        layout, host = self._layout, HostMask(call.mask)
+        keys = KeyRows(Span(0, self._keys), layout.target)
+        rows = [
+            measure_attention(call.query, key, row, layout, keys, self._config, call.scale, host, bias).shares
+            for row in range(len(key))
+        ]
+        return torch.stack(rows).mean(0)[: len(layout.references)]
+
+    def why_unreached(self) -> str:
+        if self._other_lengths:
+            return (
+                f"The text, latent and references make {self._keys} keys, but the model attends to "
+                f"{sorted(self._other_lengths)}, so DAR cannot tell which are the references. "
+                "Bypass the node that adds or merges tokens."
+            )
+        return (
+            "The model has references, but its attention never reached DAR. Bypass the node that replaces or compiles "
+            "its attention, or update ComfyUI if it is older than 0.3.64."
+        )
+
+
+def _no_such_reference(number: int, count: int) -> str:
+    return (
+        f"DAR Steer Reference names image {number}, but the conditioning has only {count}. "
+        "References count from 1, in the order in which they were added."
+    )

@@ -1,0 +1,176 @@
+"""The nodes under a sampler. Tests that take `rig` run on every model, of the stand-in and of a checkout."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import dar
+from tests.comfyui.rig import NOISE, REFERENCES, TOLERANCE, Rig, overridden, rebalanced, steered
+from tests.comfyui.stand_in import OVERRIDE, StandIn, without_masks
+from tests.support import assert_within, distance, host_reads
+
+LEFT_HALF = torch.tensor([[[1.0, 0.0]]]).repeat_interleave(16, 1).repeat_interleave(16, 2)
+
+
+def assert_as_oracle(rig, model, oracle, **inputs):
+    actual = rig.sample(model, **inputs)
+    assert_within(actual, rig.sample(oracle, **inputs), TOLERANCE)
+    assert distance(actual, rig.sample(**inputs)) > 10 * TOLERANCE
+
+
+def steering(rig, model):
+    """The model with both references steered, and the factor of each of their keys."""
+    model = steered(steered(model, 2, strength=3), 1, strength=0.5, mask=LEFT_HALF, outside=0.2)
+    first = torch.tensor([0.5, 0.1]).repeat_interleave(4 // rig.patch_size).repeat(4 // rig.patch_size)
+    return model, torch.cat([first, torch.full((rig.tokens(REFERENCES[1]),), 3)])
+
+
+@pytest.mark.parametrize(
+    "inputs", [{}, {"negative": [], "noise": torch.cat([NOISE, -NOISE])}], ids=["batched", "negative apart"]
+)
+def test_dar_equals_the_oracle(rig, inputs):
+    assert_as_oracle(rig, rebalanced(rig.model), rig.with_oracle(), **inputs)
+
+
+def test_every_option_arrives(rig):
+    options = {"gamma": 0.5, "tau_high": 0.6, "tau_low": 0.1, "queries": 3, "scope": "joint", "effect": "bias"}
+    model = rebalanced(rig.model, layers="1", interval_start=0.3, interval_stop=0.5, backend="reference", **options)
+    assert_as_oracle(rig, model, rig.with_oracle(0.5, calls=[3], bias=True, high=0.6, low=0.1, queries=3, joint=True))
+
+
+def test_gamma_0_and_the_original_model_are_stock_bit_for_bit(rig, log):
+    stock, network = rig.sample(), rig.model.model.diffusion_model
+    attributes = [dict(vars(module)) for module in network.modules()]
+    assert torch.equal(rig.sample(steered(rebalanced(rig.model, gamma=0), 1)), stock)
+    assert not torch.equal(rig.sample(steered(rebalanced(rig.model), 1, strength=2)), stock)
+    assert torch.equal(rig.sample(), stock)
+    assert rig.model.model_options == {"transformer_options": {}} and not rig.model.attachments
+    assert [vars(module).keys() for module in network.modules()] == [one.keys() for one in attributes]
+    assert len(log()) == 2 and "did not act: gamma is 0" in log()[0]
+
+
+@pytest.mark.parametrize("order", ["alone", "after DAR", "before DAR"])
+def test_steering_equals_the_oracle(rig, order):
+    model, factors = steering(rig, rebalanced(rig.model) if order == "after DAR" else rig.model)
+    model = rebalanced(model) if order == "before DAR" else model
+    assert_as_oracle(rig, model, rig.with_oracle(0 if order == "alone" else 0.15, factors))
+
+
+def test_what_is_hidden_has_no_effect(rig):
+    """This needs no oracle, and so checks where the tokens are. OmniGen2's refiner mixes all of the references."""
+    first, second = REFERENCES
+    if "omnigen2" in rig.kind:
+        model, other = steered(rig.model, 1, strength=0), -first
+    else:
+        model, other = steered(rig.model, 1, mask=LEFT_HALF), torch.cat([first[..., :4], -first[..., 4:]], -1)
+        assert distance(rig.sample(model), rig.sample(model, [-first, second])) > 10 * TOLERANCE
+    model = steered(model, 2, strength=0)
+    assert torch.equal(rig.sample(model), rig.sample(model, [other, -second]))
+
+
+def test_the_log_has_one_line_with_the_calls_and_the_true_shares(rig, log):
+    model, factors = steering(rig, rebalanced(rig.model))
+    rig.sample(model)
+    rig.sample(rig.with_oracle(factors=factors))
+    (line,) = log()
+    assert line.startswith("DAR: 4 attention calls rebalanced at gamma 0.15. Share of attention: image 1 ")
+    logged = np.array(re.findall(r"([\d.]+)% -> ([\d.]+)%", line), float).T
+    np.testing.assert_allclose(logged, 100 * np.mean(rig.shares[:2], 0), atol=0.051)  # Of the first pass.
+
+
+@pytest.mark.parametrize("set_later", [False, True])
+def test_another_override_is_chained(rig, log, set_later):
+    def halve(function, query, key, value, *rest, **keywords):
+        return function(query, key, value / 2, *rest, **keywords)
+
+    model, factors = steering(rig, rebalanced(rig.model if set_later else overridden(rig.model, halve)))
+    oracle = rig.with_oracle(factors=factors).model_options["transformer_options"][OVERRIDE]
+
+    def both(function, *args, **keywords):
+        return halve(lambda *inner, **more: oracle(function, *inner, **more), *args, **keywords)
+
+    assert_as_oracle(rig, overridden(model, halve) if set_later else model, overridden(rig.model, both))
+    assert "got the bias as a mask" in log()[0]
+
+
+def test_a_run_without_references_says_so(rig, log):
+    assert torch.equal(rig.sample(rebalanced(rig.model), []), rig.sample(references=[]))
+    assert log()[0].startswith("DAR did not act: no reference reached the model.") and "ReferenceLatent" in log()[0]
+
+
+def test_dar_apply_points_to_the_nodes(rig):
+    for model in (rig.model, rig.model.model.diffusion_model):
+        with pytest.raises(dar.DARError, match="Use the DAR nodes"):
+            dar.apply(model)
+
+
+@pytest.mark.parametrize("kind", ["flux", "qwen", "new_omnigen2"])
+@pytest.mark.parametrize("name", ["attention_flash", "attention_xformers", "attention_sage"])
+def test_steering_survives_a_kernel_that_ignores_masks(kind, name, recwarn):
+    rig = Rig(StandIn(), kind, attention=staticmethod(without_masks(name)))
+    model, factors = steering(rig, rig.model)
+    assert_as_oracle(rig, model, rig.with_oracle(0, factors))
+    assert any("cannot take a bias" in str(one.message) for one in recwarn) == (name == "attention_sage")
+
+
+def test_the_device_is_read_once_a_pass_and_never_in_a_layer(flux):
+    def watch(executor, *args, **keywords):
+        with host_reads() as reads:
+            output = executor(*args, **keywords)
+        counts.append(len(reads))
+        return output
+
+    counts, (model, _) = [], steering(flux, rebalanced(flux.model))
+    model.add_wrapper_with_key("apply_model", "inner", watch)
+    flux.sample(model)
+    assert counts == [0, 0]
+
+
+def test_a_negative_may_have_fewer_references_but_the_positive_may_not(flux, log):
+    model = steered(flux.model, 2, strength=2)
+    flux.sample(model, negative=REFERENCES[:1])
+    assert log()[0].startswith("DAR: 4 attention calls steered") and "image 2" in log()[0]
+    with pytest.raises(dar.DARError, match="names image 2, but the conditioning has only 1"):
+        flux.sample(model, REFERENCES[:1])
+
+
+def test_an_interval_that_holds_no_step_is_named_and_sets_no_override(flux, log):
+    def watch(executor, *args, **keywords):
+        assert OVERRIDE not in args[5]
+        return executor(*args, **keywords)
+
+    model = rebalanced(flux.model, interval_start=0.5)
+    model.add_wrapper_with_key("apply_model", "inner", watch)
+    flux.sample(model)
+    assert "no step fell in the interval (0.5, 1.0). The steps ran from flow time 0.000 to 0.400" in log()[0]
+
+
+def test_a_skipped_block_is_named_and_upsets_no_layer_number(log):
+    rig = Rig(StandIn(), "flux2")
+    rig.model.model_options["transformer_options"]["skipped"] = [0]
+    assert_as_oracle(rig, rebalanced(rig.model, layers="0-1"), rig.with_oracle())
+    assert "Layers [0] never reached DAR" in log()[0]
+    assert torch.equal(rig.sample(rebalanced(rig.model, layers="0")), rig.sample())
+    assert "did not act" in log()[1]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda args: [*args[:5], {}], "its attention never reached DAR"),
+        (lambda args: [*args[:3], args[3][:, 1:], *args[4:]], r"make 31 keys, but the model attends to \[30\]"),
+    ],
+    ids=["attention", "tokens"],
+)
+def test_a_node_that_gets_in_the_way_is_an_error(flux, change, message):
+    model = rebalanced(flux.model)
+    model.add_wrapper_with_key("apply_model", "other", lambda run, *args, **keywords: run(*change(args), **keywords))
+    with pytest.raises(dar.DARError, match=message):
+        flux.sample(model)
+
+
+def test_a_mask_of_another_shape_is_an_error(flux):
+    with pytest.raises(dar.DARError, match="mask of image 1 is 16x32, which is another aspect ratio"):
+        flux.sample(steered(flux.model, 1, mask=LEFT_HALF.mT))
