@@ -52,6 +52,12 @@ class _Step:
     def run(self) -> Tensor:
         return self.pipeline.guided_velocity(self.conditioning, self.latents[None], Step(0, 49, 0.0))[0]
 
+    @torch.no_grad()
+    def denoise(self, **given: Any) -> Tensor:
+        seen = self.conditioning
+        conditioning = BagelConditioning(seen.contexts, seen.grid, seen.markers, Settings(**given))
+        return self.pipeline.denoise(conditioning, self.latents[None])
+
 
 @torch.no_grad()
 def step_workloads(
@@ -75,7 +81,7 @@ def step_workloads(
         else:
             transformer = _random_transformer(size, reduced, layers, device, dtype)
         step = _built_in_step(transformer, size, references, device, dtype)
-        workloads = {"built-in": Workload(step.run, transformer)}
+        workloads = {"built-in": Workload(step.run, transformer, step.denoise)}
         if upstream:
             workloads["upstream"] = _upstream_workload(upstream, step, device, dtype)
     if compile:

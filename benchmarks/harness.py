@@ -27,6 +27,7 @@ _LEAD_CYCLES = 50_000_000  # About 25 ms.
 class Workload:
     run: Callable[[], Tensor]
     model: Any  # What `dar.apply` patches.
+    denoise: Callable[..., Tensor] | None = None  # All steps of a picture, with the settings given as keywords.
 
 
 @dataclass(frozen=True)

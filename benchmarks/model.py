@@ -4,6 +4,7 @@ python -m benchmarks.model step     # real size at 1024 px on a GPU; a quarter o
 python -m benchmarks.model layer
 python -m benchmarks.model sweep    # one layer over sizes and reference counts, drawn as sweep.png
 python -m benchmarks.model count    # FLOPs, traffic, memory and syncs of a real-size step, on any machine
+python -m benchmarks.model caches   # FLOPs and memory of all 50 steps with each cache, counted likewise
 
 Upstream's code takes part when DAR_OMNIGEN2_SRC or DAR_BAGEL_SRC names a checkout. Weights are random unless
 --model names a checkpoint.
@@ -23,6 +24,7 @@ import dar
 from benchmarks import bagel_workloads, harness, omnigen2_workloads
 from benchmarks.counting import count
 from benchmarks.harness import Row, Variant, Workload
+from benchmarks.picture import ACCELERATORS
 from dar.models.checkpoints import identify
 
 _MODELS = {"omnigen2": omnigen2_workloads, "bagel": bagel_workloads}
@@ -35,7 +37,7 @@ def build(
 ) -> dict[str, Workload]:
     gc.collect()  # The last model's weights are in reference cycles.
     checkout = os.environ.get(f"DAR_{model.upper()}_SRC")
-    if (model, options.level) == ("bagel", "count"):
+    if model == "bagel" and options.device.type == "meta":
         checkout = None  # Upstream reads tensors' values in every layer, so it cannot run on the meta device.
     return _MODELS[model].step_workloads(
         size,
@@ -138,6 +140,25 @@ def count_step(model: str, options: argparse.Namespace) -> list[Row]:
     ]
 
 
+def count_caches(model: str, options: argparse.Namespace) -> list[Row]:
+    """With DAR on. What TeaCache skips depends on values, which the meta device lacks."""
+    workload = build(model, options, options.size or 1024, options.references, None)["built-in"]
+    settings = {name: given for name, given in ACCELERATORS[model].items() if name != "TeaCache"}
+    with dar.apply(workload.model):
+        counts = {name: count(partial(workload.denoise, **given)) for name, given in settings.items()}
+    return [
+        {
+            "model": model,
+            "setting": name,
+            "TFLOP": one.flops / 1e12,
+            "% of exact": 100 * one.flops / counts["exact"].flops,
+            "peak GB": one.peak / 1e9,
+            "GB above exact": (one.peak - counts["exact"].peak) / 1e9,
+        }
+        for name, one in counts.items()
+    ]
+
+
 def plot_sweep(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -157,7 +178,7 @@ def plot_sweep(rows: list[Row], path: Path) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("level", choices=["layer", "step", "sweep", "count"])
+    parser.add_argument("level", choices=["layer", "step", "sweep", "count", "caches"])
     parser.add_argument("--model", help="a checkpoint's folder or hub id, for real weights")
     parser.add_argument("--compile", action="store_true", help="compile the built-in runtime's blocks")
     parser.add_argument("--profile", action="store_true", help="write torch.profiler traces, with dar.* stages")
@@ -166,9 +187,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--sizes", type=int, nargs="+", help="for sweep; default: 512 1024 2048, on a CPU a quarter")
     options = parser.parse_args(arguments)
     models = [identify(options.model).lower()] if options.model else [options.only] if options.only else list(_MODELS)
-    if options.level == "count":
+    if counted := {"count": count_step, "caches": count_caches}.get(options.level):
         options.device, options.dtype = torch.device("meta"), torch.bfloat16
-        harness.report("count", [row for model in models for row in count_step(model, options)], options)
+        harness.report(options.level, [row for model in models for row in counted(model, options)], options)
         return
 
     torch.backends.mkldnn.enabled = not options.no_onednn

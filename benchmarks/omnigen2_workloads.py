@@ -1,6 +1,7 @@
 """One guided denoising step of OmniGen2, in the built-in runtime and in upstream's code, on the same weights."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def step_workloads(
     runs = (_one_layer if layers == 1 else _one_step)(ours, theirs, size, references, device, dtype)
     if compile:
         ours.compile_repeated_blocks(dynamic=True)
-    workloads = {"built-in": Workload(torch.no_grad()(runs[0]), ours)}
+    workloads = {"built-in": Workload(torch.no_grad()(runs[0]), ours, partial(_denoise, ours, size, references))}
     return workloads | ({"upstream": Workload(torch.no_grad()(runs[1]), theirs)} if theirs else {})
 
 
@@ -67,12 +68,26 @@ def _upstream_tables(theirs: Any) -> list[Tensor]:
     return theirs.rope_embedder.get_freqs_cis(theirs.config.axes_dim_rope, theirs.config.axes_lens, theta=10000)
 
 
+def _inputs(ours: Any, size: int, count: int) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+    """Noise, the prompt, the negative prompt and the references."""
+    like = {"device": ours.device, "dtype": ours.dtype}
+    latents, *references = torch.randn(count + 1, ours.config.in_channels, size // 8, size // 8, **like)
+    prompt, negative = torch.randn(2, 1, _TEXT_TOKENS, ours.config.text_feat_dim, **like)
+    return latents, prompt, negative, references
+
+
+@torch.no_grad()
+def _denoise(ours: Any, size: int, count: int, **given: Any) -> Tensor:
+    settings, (latents, *seen) = Settings(**given), _inputs(ours, size, count)
+    times = torch.linspace(0, 1, settings.num_inference_steps + 1).tolist()
+    conditioning = OmniGen2Conditioning(*seen, settings, times, (size, size))
+    return OmniGen2Pipeline(ours, None, None, None).denoise(conditioning, latents[None])
+
+
 def _one_step(
     ours: Any, theirs: Any, size: int, count: int, device: torch.device, dtype: torch.dtype
 ) -> list[Callable[[], Tensor]]:
-    shape = (count + 1, ours.config.in_channels, size // 8, size // 8)
-    latents, *references = torch.randn(shape, device=device, dtype=dtype)
-    prompt, negative = torch.randn(2, 1, _TEXT_TOKENS, ours.config.text_feat_dim, device=device, dtype=dtype)
+    latents, prompt, negative, references = _inputs(ours, size, count)
     settings, time = Settings(), torch.tensor([_TIME], dtype=dtype)
     conditioning = OmniGen2Conditioning(prompt, negative, references, settings, [_TIME, 1.0], (size, size))
     pipeline, step = OmniGen2Pipeline(ours, None, None, None), Step(0, settings.num_inference_steps, _TIME)
