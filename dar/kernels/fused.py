@@ -16,6 +16,7 @@ from dar.layout import Layout, Span
 
 INTERPRETED = not isinstance(kernels.total_scores, triton.JITFunction)
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+OPTIONS = {"enable_fp_fusion": True}  # Triton's default changes in 3.10, and 3.9 warns unless this is stated.
 
 _EPS = torch.finfo(torch.float32).eps
 
@@ -47,7 +48,7 @@ def weigh(query: Tensor, key: Tensor, layout: Layout, config: Config, scale: flo
     with torch.cuda.device(key.device) if key.is_cuda else nullcontext():
         weighing, launches = prepare(query, key, layout, config, scale, scale_keys)
         for kernel, grid, arguments, constants in launches:
-            kernel[grid](*arguments, **constants)
+            kernel[grid](*arguments, **constants, **OPTIONS)
     return weighing
 
 

@@ -49,7 +49,7 @@ def specialisation(launch):
 
 
 def resources(launch, arch):
-    options = {name: value for name, value in launch.constants.items() if name.islower()}
+    options = fused.OPTIONS | {name: value for name, value in launch.constants.items() if name.islower()}
     source = ASTSource(launch.kernel, *specialisation(launch))
     compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
     with tempfile.TemporaryDirectory() as folder:
