@@ -66,7 +66,7 @@ def _one_picture(
     model = LoadedModel(load)
     plan = plan_picture(model, run, prompt, references, out, overwrite)
     if dry_run:
-        _dry_run(model, plan)
+        print_dry_run(model, plan)
     else:
         summary = generate_picture(model, plan)
         _finish(summary, "Nothing was written." if summary.failed else f"Wrote {out}")
@@ -101,7 +101,7 @@ def make_runs(
             baselines = sum(run.config is None for run in runs.values())
             print(f"Runs: {len(runs)} ({baselines} without DAR)", flush=True)
         if dry_run:
-            _dry_run(model, plan_runs(model, suite, runs, selection, sweep))
+            print_dry_run(model, plan_runs(model, suite, runs, selection, sweep))
     if dry_run:
         return
     with progress_bar(name) as progress:
@@ -120,12 +120,12 @@ def _finish(summary: "GenerationSummary", outcome: str) -> None:
         warn(bullets(by_cause(summary.failed.items())), "Failed")
     print(printable(outcome))
     if summary.cost:
-        _print_cost(summary.cost)
+        print_cost(summary.cost)
     if summary.failed:
         raise typer.Exit(1)
 
 
-def _dry_run(model: "LoadedModel", plan: "Plan") -> None:
+def print_dry_run(model: "LoadedModel", plan: "Plan") -> None:
     from dar.generation.dry_run import estimate
 
     if plan.skipped:
@@ -151,7 +151,7 @@ def _dry_run(model: "LoadedModel", plan: "Plan") -> None:
     print("Dry run: nothing was written.")
 
 
-def _print_cost(cost: "Cost") -> None:
+def print_cost(cost: "Cost") -> None:
     print(f"Load time: {cost.load_seconds:.1f} s")
     if cost.picture_seconds is not None:
         print(f"Seconds a picture: {cost.picture_seconds:.2f}")

@@ -112,7 +112,7 @@ class DiffusersAdapter(Adapter):
         elif self.side_by_side and references:
             if len(references) > 1:
                 warnings.warn(f"{self.kind} takes one reference, so it gets them side by side in one.", stacklevel=1)
-            pictures = {"image": _side_by_side(references)}
+            pictures = {"image": join_side_by_side(references)}
         return self._to_picture(
             pipeline(prompt=check_text(prompt), output_type="np", **pictures, **arguments).images[0]
         )
@@ -145,7 +145,7 @@ def _with_placeholders(prompt: str, count: int) -> str:
     return "".join(f"<img><|image_{number}|></img> " for number in range(1, count + 1)) + prompt
 
 
-def _side_by_side(pictures: list[Image.Image]) -> Image.Image:
+def join_side_by_side(pictures: list[Image.Image]) -> Image.Image:
     (height, *_), widths = zip(*side_by_side_sizes([picture.size[::-1] for picture in pictures]), strict=True)
     strip = Image.new("RGB", (sum(widths), height))
     for index, picture in enumerate(pictures):
