@@ -16,6 +16,7 @@ from dar.cli.compare import compare
 from dar.cli.demo import demo
 from dar.cli.evaluate import evaluate
 from dar.cli.generate import generate
+from dar.cli.inspect import inspect
 from dar.cli.options import Command
 from dar.cli.report import report
 from dar.cli.sweep import sweep
@@ -28,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # Its tracebacks can show local variables, API keys among them.
     rich_markup_mode=None,
 )
-for command in (demo, generate, sweep, evaluate, compare, report):
+for command in (demo, generate, inspect, sweep, evaluate, compare, report):
     app.command(cls=Command)(command)
 
 _LIBRARIES = ("torch", "triton", "diffusers", "transformers", "accelerate", "torchao", "flash-attn", "pillow", "openai")

@@ -1,0 +1,75 @@
+"""One picture, made from the same noise with steering and DAR turned on one after the other."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from PIL import Image
+
+from dar.config import Config
+from dar.errors import DARError, InputError
+from dar.evaluation.setups import describe, setup_of
+from dar.generation.jobs import why_failed
+from dar.generation.model import Cost, LoadedModel
+from dar.generation.options import RunOptions
+from dar.generation.plan import Plan, plan_picture
+from dar.generation.work_queue import process_count
+from dar.models.diffusers_pipelines import join_side_by_side
+from dar.steering import Steering
+from dar.trace import Trace
+
+
+@dataclass(frozen=True)
+class Inspection:
+    prompt: str
+    setup: dict[str, str]  # What was run, by heading. Of the model's settings, only those that were given.
+    references: list[Image.Image]
+    traced_references: list[Image.Image]  # As the model got them, which may be side by side in one.
+    steering: Steering | None
+    pictures: dict[str, Image.Image]  # By title, from the stock model's to the one asked for.
+    trace: Trace  # Of the last.
+    cost: Cost
+
+
+def plan_inspection(model: LoadedModel, run: RunOptions, prompt: str, references: Sequence[Path], out: Path) -> Plan:
+    """A run and a job for each picture, by its title."""
+    if process_count() > 1:
+        raise InputError("One sheet takes one process. Run it without the launcher.")
+    plan = plan_picture(model, run, prompt, references, out, overwrite=True)
+    (job,) = plan.jobs
+    runs = {"DAR off": RunOptions(None, run.settings, run.seed)}
+    if job.read(run)[1]:
+        # In the layers and steps of the last picture, so that only DAR sets the two apart.
+        alone = replace(run.config or Config(), gamma=0, weighting=None)
+        runs = {"Stock model": runs["DAR off"], "Steered, DAR off": replace(run, config=alone, trace=not run.config)}
+        runs |= {"Steered, DAR on": replace(run, trace=True)} if run.config else {}
+    elif run.config:
+        runs["DAR on"] = replace(run, trace=True)
+    else:
+        raise InputError("With --no-dar, and no --strength or --mask that acts, there is nothing to compare.")
+    return replace(plan, runs=runs, jobs=[replace(job, run=title) for title in runs])
+
+
+def inspect_picture(model: LoadedModel, plan: Plan) -> Inspection:
+    model.load(show_steps=True)
+    job, start, made = plan.jobs[-1], time.perf_counter(), {}
+    last = plan.runs[job.run]
+    references, steering = job.read(last)
+    for title, run in reversed(list(plan.runs.items())):  # The last is the likeliest to fail, so it goes first.
+        try:
+            made[title] = model.generate(run, job.prompt, references, job.seed, steering if run.config else None)
+        except Exception as error:
+            raise DARError(f"No sheet was written. {title}: {why_failed(error)}") from error
+    trace = made[job.run].trace
+    assert trace is not None
+    return Inspection(
+        prompt=job.prompt,
+        setup=describe([setup_of(model.identity(last) | {"settings": last.settings})], whole_paths=False),
+        references=references,
+        traced_references=[join_side_by_side(references)] if model.adapter.side_by_side else references,
+        steering=steering,
+        pictures={title: made[title].picture for title in plan.runs},
+        trace=trace,
+        cost=model.cost((time.perf_counter() - start) / len(made)),
+    )
