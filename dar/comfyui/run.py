@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,8 +35,8 @@ def clone_with(model: Any, settings: Settings) -> Any:
     """Clones share their modules, so DAR lives in the clone's wrappers alone."""
 
     def around_sampling(executor: Any, *args: Any, **kwargs: Any) -> Any:
-        # The guider's options are a copy that lasts for this run.
-        run = executor.class_obj.model_options["transformer_options"][_KEY] = Run(settings)
+        options = executor.class_obj.model_options  # The guider's: a copy that lasts for this run.
+        run = options["transformer_options"][_KEY] = Run(settings, compiled="torch_compile_kwargs" in options)
         samples = executor(*args, **kwargs)
         run.report()
         return samples
@@ -52,8 +53,8 @@ def clone_with(model: Any, settings: Settings) -> Any:
 
 
 class Run:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, compiled: bool = False) -> None:
+        self.settings, self._compiled = settings, compiled
         self._lock = threading.Lock()  # With several GPUs, conditions run on threads of their own.
         self._biases: dict[int, SteeringBias] = {}  # By a condition's number of references.
         self._first_time: float | None = None
@@ -82,8 +83,11 @@ class Run:
             self._first_time = time if self._first_time is None else self._first_time
             model_pass = self._open_pass(time, latent, text, conditions.get("ref_latents") or (), options)
         # Any override turns off a checkpoint's own choice of kernel, so none is set where there is nothing to do.
+        # But the compile node ignores changes in the options, and would reuse a graph that had left the override out.
         if model_pass is not None:
             options = options | {_OVERRIDE: model_pass.attend}
+        elif self._compiled:
+            options = options | {_OVERRIDE: partial(_pass_on, options.get(_OVERRIDE))}
         denoised = executor(latent, sigma, concatenated, text, control, options, **conditions)
         # A step cache may skip the model, but not before it has run once.
         if model_pass is not None and time == self._first_time and not any(one.reached for one in self._passes):
@@ -235,9 +239,15 @@ class ModelPass:
                 "Bypass the node that adds or merges tokens."
             )
         return (
-            "The model has references, but its attention never reached DAR. Bypass the node that replaces or compiles "
-            "its attention, or update ComfyUI if it is older than 0.3.64."
+            "The model has references, but its attention never reached DAR. Bypass the node that replaces its "
+            "attention. If the model was compiled before the DAR nodes were added, restart ComfyUI. If ComfyUI is "
+            "older than 0.3.64, update it."
         )
+
+
+@torch.compiler.disable
+def _pass_on(earlier: Function | None, function: Function, *args: Any, **kwargs: Any) -> Tensor:
+    return OverriddenCall(earlier, function, args, kwargs).attend()
 
 
 def _no_such_reference(number: int, count: int) -> str:

@@ -75,16 +75,20 @@ class Checkout:
         """`folder` is on `sys.path`. `base` stands for the user's files, and the nodes are installed in it."""
         arguments = importlib.import_module("comfy.cli_args").args
         arguments.cpu, arguments.base_directory = True, str(base)
-        (base / "custom_nodes").mkdir()
+        for name in ("custom_nodes", "input"):
+            (base / name).mkdir()
         shutil.copy(EXAMPLES / "dar_nodes.py", base / "custom_nodes")
         self.folder, self.base = folder, base
-        self.nodes, self.comfy = importlib.import_module("nodes"), importlib.import_module("comfy")
+        self.nodes, self.comfy, self.execution = map(importlib.import_module, ("nodes", "comfy", "execution"))
         asyncio.run(self.nodes.init_external_custom_nodes())
 
-    def node(self, name, file):
-        """One of ComfyUI's own nodes, from a file in its comfy_extras folder."""
-        if name not in self.nodes.NODE_CLASS_MAPPINGS:
-            asyncio.run(self.nodes.load_custom_node(str(self.folder / "comfy_extras" / f"nodes_{file}.py")))
+    def load(self, *files):
+        """Loads more of ComfyUI's own nodes. All of them would need more packages."""
+        for file in files:
+            assert asyncio.run(self.nodes.load_custom_node(str(self.folder / "comfy_extras" / f"nodes_{file}.py")))
+
+    def node(self, name, *files):
+        self.load(*files)
         if name not in self.nodes.NODE_CLASS_MAPPINGS:
             pytest.skip(f"this ComfyUI has no {name}")
         node = self.nodes.NODE_CLASS_MAPPINGS[name]
@@ -116,8 +120,10 @@ class Checkout:
             return latent[:, :, None] if has_frames else latent
 
         def conditioning(text, references):
-            extras = {"pooled_output": text[:, 0, :8], "attention_mask": torch.ones(text.shape[:2], dtype=torch.long)}
-            if has_frames:
+            extras = {"attention_mask": torch.ones(text.shape[:2], dtype=torch.long)}
+            if isinstance(model.model, self.comfy.model_base.Flux):
+                extras = {"pooled_output": text[:, 0, :8]}
+            elif has_frames:  # Qwen's text may be padded.
                 extras["attention_mask"][:, -1] = 0
             return [[text, extras | ({"reference_latents": list(map(shaped, references))} if references else {})]]
 
