@@ -6,6 +6,7 @@ python -m benchmarks.page report.html
 
 import argparse
 import os
+import random
 import shutil
 import statistics
 import tempfile
@@ -14,7 +15,12 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from benchmarks.judge import PUBLISHED_CASES, RUNS, judge, measure, write_project
+from benchmarks.judge import PUBLISHED_CASES, RUNS, measure, write_project
+from dar.evaluation.results import CaseResult
+from dar.evaluation.storage import write_results
+from dar.suites import open_suite
+from dar.suites.base import Rating, Verdict
+from dar.suites.micon.rubric import STORY
 
 PAINTED = """async () => {
   await Promise.all([...document.images].map((image) => image.decode()));
@@ -23,9 +29,16 @@ PAINTED = """async () => {
 
 
 def build(root: Path, cases: int, side: int, out: Path) -> None:
-    with judge(0) as endpoint:
-        write_project(root, cases, side, endpoint)
-        measure(root, "evaluate", "evaluate", "--all")
+    """The verdicts are drawn by lot, with no judge: sending it the pictures would take longer than all the rest."""
+    write_project(root, cases, side, "http://127.0.0.1:0/v1")
+    suite, draw = open_suite(root), random.Random(0)
+    for run in RUNS:
+        results = []
+        for case in suite.read_cases()[0]:
+            verdict = Verdict(passes={each.id: draw.random() < 0.85 for each in case.questions}, rationale="Why. " * 40)
+            rating = Rating(score=7) if case.task == STORY else None
+            results.append(CaseResult.scored(suite, case.key, {"checkpoints": verdict, "candidates": rating}))
+        write_results(suite, run, results)
     measure(root, "report", "report", *RUNS, "--out", out)
 
 
