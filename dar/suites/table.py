@@ -36,12 +36,13 @@ Reply with one JSON object in this shape, and with nothing before or after it:
 class CaseTable(Suite):
     user_written = True
 
-    def __init__(self, file: Path, root: Path | None = None, allow_outside_refs: bool = False) -> None:
+    def __init__(self, file: Path, root: Path | Project | None = None, allow_outside_refs: bool = False) -> None:
         self._file = Path(os.path.normpath(file.expanduser().absolute()))
         rows = read_rows(self._file, "prompt", is_known)
         if not rows:
             raise InputError(f"{self._file}: no cases. Put one on each row below the header.")
-        super().__init__(Project.open(root or self._file.parent, may_be_new=True), allow_outside_refs)
+        project = root if isinstance(root, Project) else Project.open(root or self._file.parent, may_be_new=True)
+        super().__init__(project, allow_outside_refs)
         self.title = self._file.name
         self._problems: list[tuple[str | None, str]] = []  # With the row's task, if that is known.
         self._cases = self._read(rows)
