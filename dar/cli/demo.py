@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from dar.cli.printing import print_table
 from dar.progress import progress_bar
 
 _REAL_MODELS = """\
@@ -23,10 +24,12 @@ def demo(
     out: Annotated[Path, typer.Option(help="A new or empty folder, or an earlier demo's.")] = Path("dar-demo"),
 ) -> None:
     """Run a bundled miniature model with DAR off and on, and write a report. Needs no GPU and no network."""
-    from dar.demo.run import CAVEAT, run_demo
+    from dar.demo.opening import CAVEAT, outcome_table
+    from dar.demo.run import run_demo
 
     print("Combining shapes from two references with a miniature OmniGen2, with DAR off and on.", flush=True)
     result = run_demo(out.expanduser(), progress=progress_bar)
-    print("", *result.tallies(), CAVEAT, sep="\n")
+    print_table(outcome_table(result.checks), total=False)
+    print(CAVEAT)
     print(f"\nOpen the report for the pictures and heat maps: {result.report.as_uri()}\n")
     print(_REAL_MODELS)

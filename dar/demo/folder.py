@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dar.errors import InputError
@@ -39,6 +39,9 @@ def _clear(folder: Path) -> None:
             )
     for file in list(_files(folder)):
         file.unlink()
+        for parent in file.relative_to(folder).parents[:-1]:
+            with suppress(OSError):  # It is not empty yet.
+                (folder / parent).rmdir()
 
 
 def _files(folder: Path) -> Iterator[Path]:

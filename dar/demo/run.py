@@ -1,54 +1,55 @@
-"""The demo from start to end, on the code that generates and reports a real benchmark."""
+"""The demo from start to end, on the code that generates and reports a user's own cases."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from dar.config import Config
 from dar.demo import MINIATURE, SETTINGS
-from dar.demo.check import PixelCheck, check, tally
+from dar.demo.cases import DemoCase, demo_cases, open_table, write_table
+from dar.demo.check import PixelCheck, check
 from dar.demo.folder import demo_folder
-from dar.demo.project import demo_project, write_cases
-from dar.demo.scenes import Scene, random_scenes
+from dar.demo.opening import TITLE, opening
 from dar.errors import DARError, bullets, by_cause
+from dar.evaluation.results import CaseResult, JudgedPicture, Provenance
+from dar.evaluation.setups import record_of, setup_of
+from dar.evaluation.storage import exclusive, write_results
 from dar.generation.options import LoadOptions, RunOptions, Selection
 from dar.images import open_picture
+from dar.judge.config import JudgeIdentity
+from dar.judge.requests import file_digest
 from dar.suites import CaseKey, Suite
-from dar.suites.micon import MiconBench
+from dar.suites.base import Verdict
 
 RUNS = {"dar-off": RunOptions(None, SETTINGS), "dar-on": RunOptions(Config(), SETTINGS, trace=True)}
-CAVEAT = (
-    "This shows the mechanism, not the paper's gain: DAR may well hurt a toy model, "
-    "and a toy says nothing about OmniGen2 or BAGEL."
+# Results name their judge. This one has no sampling fields, and None drops them.
+_JUDGE = JudgeIdentity(name="pixel check", model="no model", temperature=0, max_tokens=0)
+_PROVENANCE = Provenance(
+    judge=_JUDGE.with_fields(dict.fromkeys(_JUDGE.sampling)), prompt_source="none", prompt_sha256="", replies=""
 )
-_INTRODUCTION = "A miniature model made these pictures, and a pixel comparison checked them in place of a judge."
-_CASES = 24
 
 
 @dataclass(frozen=True)
 class DemoResult:
-    checks: dict[str, dict[CaseKey, PixelCheck]]
+    checks: dict[str, dict[str, list[PixelCheck]]]  # By task, and then by run.
     report: Path
-
-    def tallies(self) -> list[str]:
-        return [f"{name}: {tally(checks.values())}" for name, checks in self.checks.items()]
 
 
 def run_demo(
     folder: Path,
     progress: Callable[[str], AbstractContextManager[Callable[[int, int], None]]],
 ) -> DemoResult:
-    """Writes a project of held-out scenes in `folder`, with both runs and their report."""
+    """Writes a table of cases in `folder`, with both runs, their scores and their report."""
     with demo_folder(folder):
         # Only now, so that a wrong folder fails before the seconds that importing torch takes.
         from dar.generation.model import LoadedModel
         from dar.generation.runner import generate_runs
         from dar.report import write_report
 
-        suite = MiconBench(demo_project(folder))
-        scenes = write_cases(suite.project, islice(random_scenes(seed=0), _CASES))
+        cases = {case.key: case for case in demo_cases()}
+        write_table(folder, list(cases.values()))
+        suite = open_table(folder)
         # On the CPU, where so small a model is quick, and in float32 whether or not the machine has a GPU.
         model = LoadedModel(LoadOptions(str(MINIATURE), device="cpu"))
         with _one_thread(), progress("pictures") as show:
@@ -56,11 +57,13 @@ def run_demo(
         if summary and summary.failed:
             raise DARError(f"The demo could not generate:{bullets(by_cause(summary.failed.items()))}")
 
-        checks = {name: _check_run(suite, name, scenes) for name in RUNS}
-        result = DemoResult(checks, suite.project.root / "report.html")
-        captions = {name: {key: str(one) for key, one in run.items()} for name, run in checks.items()}
-        note = " ".join([_INTRODUCTION, *result.tallies(), CAVEAT])
-        write_report(suite, list(RUNS), result.report, note=note, checks=captions)
+        runs = {name: _score_run(suite, name, cases) for name in RUNS}
+        by_task = {
+            task: {name: [one for key, one in run.items() if key[0] == task] for name, run in runs.items()}
+            for task in suite.tasks
+        }
+        result = DemoResult(by_task, suite.project.root / "report.html")
+        write_report(suite, list(RUNS), result.report, title=TITLE, note=opening(by_task))
     return result
 
 
@@ -77,6 +80,18 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _check_run(suite: Suite, name: str, scenes: Mapping[CaseKey, Scene]) -> dict[CaseKey, PixelCheck]:
-    pictures = {case.key: suite.project.generation_path(name, case) for case in suite.read_cases()[0]}
-    return {key: check(open_picture(path), scenes[key].wanted) for key, path in pictures.items()}
+def _score_run(suite: Suite, name: str, cases: Mapping[CaseKey, DemoCase]) -> dict[CaseKey, PixelCheck]:
+    """Stores the pixel check's answers as an evaluation stores a judge's."""
+    checks, results = {}, []
+    for case in suite.read_cases()[0]:
+        path, questions = suite.project.generation_path(name, case), {one.id: one.text for one in case.questions}
+        found = checks[case.key] = check(open_picture(path), cases[case.key].scene.wanted)
+        verdict = Verdict(passes=dict(zip(questions, found.answers, strict=True)), rationale=str(found))
+        result, stat = CaseResult.scored(suite, case.key, {"checkpoints": verdict}), path.stat()
+        result.picture = JudgedPicture(sha256=file_digest(path), size=stat.st_size, modified_ns=stat.st_mtime_ns)
+        result.questions, result.setup = questions, setup_of(record_of(path))
+        result.requests = {"checkpoints": _PROVENANCE}
+        results.append(result)
+    with exclusive(suite.project.results_folder(name)):
+        write_results(suite, name, results)
+    return checks

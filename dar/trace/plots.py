@@ -73,9 +73,7 @@ def plot_shares(records: np.ndarray) -> Figure:
     axes[0, 0].set(ylabel="share of all attention", ylim=(0, None))
     axes[0, 0].yaxis.set_major_formatter(PercentFormatter(1))
     axes[1, 0].set_ylabel("change, in points")
-    styles = [
-        Line2D([], [], color="0.4", linestyle=style, label=when) for when, style in (("before", "--"), ("after", "-"))
-    ]
+    styles = [Line2D([], [], color="0.4", linestyle="--", label="before"), Line2D([], [], color="0.4", label="after")]
     figure.legend(handles=axes[0, 0].get_legend_handles_labels()[0] + styles, loc="outside right center", frameon=False)
     return figure
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFilter
 
-from dar.demo.check import check, tally
+from dar.demo.check import check, questions, tally
 from dar.demo.scenes import BACKGROUND, FIGURES, RELATIONS, SIDE, Figure, Pair, draw
 from dar.errors import InputError
 
@@ -14,7 +14,7 @@ WANTED = Pair(STAR, SQUARE, "beside")
 def test_every_figure_is_told_from_every_other_in_both_places(relation):
     for first, second in zip(FIGURES, reversed(FIGURES), strict=True):
         shown = Pair(first, second, relation)
-        assert check(shown.draw(), shown) == (True, str(shown), 0)
+        assert check(shown.draw(), shown) == (True, str(shown), 0, (True, True, True))
 
 
 def test_a_soft_and_grainy_picture_is_still_correct():
@@ -37,6 +37,21 @@ def test_a_soft_and_grainy_picture_is_still_correct():
 )
 def test_a_wrong_picture_is_rejected_and_described(figures, seen):
     assert str(check(draw(figures), WANTED)).startswith(f"Wrong: {seen}.")
+
+
+@pytest.mark.parametrize(
+    ("picture", "answers"),
+    [
+        (draw({"left": STAR}), (True, False, False)),
+        (draw({"left": SQUARE, "right": SQUARE}), (False, True, False)),
+        (draw({"top": STAR, "bottom": SQUARE}), (False, False, False)),
+        (WANTED.draw().point(lambda level: level - 4), (True, True, True)),
+        (WANTED.draw().point(lambda level: level - 6), (True, True, False)),
+    ],
+)
+def test_each_question_is_answered_by_itself(picture, answers):
+    assert questions(WANTED)[:2] == ["Is there a red star at the left?", "Is there a blue square at the right?"]
+    assert check(picture, WANTED).answers == answers
 
 
 def test_shapes_that_slid_from_their_places_are_rejected():
