@@ -34,7 +34,8 @@ def figure(demo: Path = Path("dar-demo"), out: Path = Path("docs/demo.png")) -> 
 
     canvas = Figure(figsize=(9.6, 5.5), dpi=100, layout="constrained")
     canvas.suptitle(f"“{cases[0].prompt}”")
-    grid = canvas.subplots(len(_ROWS), len(_COLUMNS), subplot_kw={"xticks": [], "yticks": [], "frame_on": False})
+    bare = {"xticks": [], "yticks": [], "frame_on": False, "box_aspect": 1}
+    grid = canvas.subplots(len(_ROWS), len(_COLUMNS), subplot_kw=bare)
     for row, case, paths, trace in zip(grid, cases, made, traces, strict=True):
         row[0].set_ylabel(_ROWS[case.key], rotation=0, ha="right", va="center", fontsize=10)
         _show(row[:3], list(map(open_picture, case.references)))

@@ -36,7 +36,7 @@ NOT_RUN = {
     "vllm": "is a real judge",
     "(cd": "runs the official evaluator's own script",
     "make": "builds an environment",
-    "dar demo": "takes 20 seconds, and has its own tests",
+    "dar demo": "takes most of a minute, and has its own tests",
     "python -m benchmarks.": "takes minutes",
     "python benchmarks/": "takes minutes",
     "python -m training.": "takes minutes",
@@ -47,7 +47,8 @@ PICTURES = [
     "sofa.png",
     "dog.png",
     "face.png",
-    *(f"dar-demo/data/object_composition/refs/case_0002_{name}.png" for name in ("RA", "RB")),
+    "dar-demo/pictures/purple-triangle-green-triangle.png",
+    "dar-demo/pictures/purple-cross-yellow-cross.png",
 ]
 STAND_INS = {"OmniGen2/OmniGen2": "miniature", "ByteDance-Seed/BAGEL-7B-MoT": TINY_BAGEL.as_posix(), "cuda": "cpu"}
 SCRIPT_MODELS = {"generate_omnigen2.py": "miniature", "generate_bagel.py": TINY_BAGEL.as_posix()}
