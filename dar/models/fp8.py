@@ -5,6 +5,7 @@ torchao's version skips layers whose sides are not multiples of 16, which is all
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +38,7 @@ def _fused_quantise_rows() -> Callable[[Tensor], tuple[Tensor, Tensor]]:
     return torch.compile(quantise_rows, dynamic=True)
 
 
-def to_fp8(linear: nn.Module) -> None:
+def to_fp8(linear: Any) -> None:
     """Turns a linear layer into an `Fp8Linear`, in place."""
     weight, scales = quantise_rows(F.pad(linear.weight, (0, 0, 0, -len(linear.weight) % _ALIGN)))
     # As integers, so that casting the model to its dtype leaves them alone.
