@@ -98,7 +98,7 @@ def make_runs(
         for message in doubts(suite, runs, selection, sweep):
             warn(message)
         if sweep:
-            baselines = sum(run.config is None for run in runs.values())
+            baselines = sum(run.baseline is None for run in sweep.runs)
             print(f"Runs: {len(runs)} ({baselines} without DAR)", flush=True)
         if dry_run:
             print_dry_run(model, plan_runs(model, suite, runs, selection, sweep))

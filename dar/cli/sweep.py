@@ -41,5 +41,5 @@ def sweep(
     from dar.generation.sweep import sweep_runs
 
     model = LoadedModel(load)
-    runs, manifest = sweep_runs(model, name, run, grid, every_seed)
+    runs, manifest = sweep_runs(model, suite, name, run, grid, every_seed)
     make_runs(model, suite, name, runs, selection, dry_run, manifest)

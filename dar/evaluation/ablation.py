@@ -85,7 +85,10 @@ def _of_sweep(suite: Suite, sweep: Sweep) -> tuple[list[Variant], list[str]]:
         variant.seeds.append(run.seed)
     found = list(by_values.values())
     if not any(variant.baseline for variant in found):
-        raise InputError(f"The sweep {sweep.name} has no results to compare. Run `dar evaluate {sweep.name}` first.")
+        raise InputError(
+            f"The sweep {sweep.name} has no results to compare. Run `dar evaluate {sweep.name}` first, "
+            "with the same --root and --cases."
+        )
     baselines = [variant for variant in found if not variant.baseline]
     variants = [each for base in baselines for each in found if each is base or each.baseline is base]
     warning = f"{counted(len(unjudged), 'run')} of the sweep without a score, left out: {', '.join(unjudged)}."

@@ -82,7 +82,7 @@ def _rows(suite: Suite, runs: Sequence[RunResults], tasks: Sequence[str] | None)
             result, case = results.get(key) or CaseResult.missing(key), cases.get(key)
             head = {"run": run.label, "task": key[0], "case": key[1], "status": result.status, "score": result.overall}
             setup = flat(result.setup) if result.setup else {"seed": None}
-            options = {name: value_text(x, name) if isinstance(x, list | dict) else x for name, x in setup.items()}
+            options = {name: _cell(name, value) for name, value in setup.items()}
             answers: Row = dict.fromkeys(question.id for question in (case.questions if case else ()))
             answers |= {id_: int(passed) for id_, passed in (result.verdict.passes if result.verdict else {}).items()}
             answers |= {f"score_{name}": score for name, score in result.dimensions.items()}
@@ -95,6 +95,11 @@ def _rows(suite: Suite, runs: Sequence[RunResults], tasks: Sequence[str] | None)
         columns | ours | answers | {new: extra.get(name) for name, new in renamed.items()}
         for ours, answers, extra in parts
     ]
+
+
+def _cell(name: str, value: Any) -> Any:
+    """Grouping needs values that can be hashed, and drops None, which for these two options is a choice."""
+    return value_text(value, name) if isinstance(value, list | dict) or name in ("layers", "weighting") else value
 
 
 def _warn(messages: Sequence[str]) -> None:

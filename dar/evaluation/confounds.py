@@ -48,6 +48,13 @@ def _differences(one: Record, other: Record) -> Iterator[str]:
         if values[0] != values[1] and (known or any(value is True for value in values)):
             yield _pair(name, *values)
     yield from (f"the {name}" for name in ("prompt", "references", "steering") if one.get(name) != other.get(name))
+    if one.get("steering") and other.get("steering") and _reach(one) != _reach(other):
+        yield "the layers and interval in which steering acts"
+
+
+def _reach(record: Record) -> tuple[Any, Any]:
+    options = record.get("dar") or {}
+    return options.get("layers"), options.get("interval", [0, 1])
 
 
 def _pair(name: str, value: Any, other: Any) -> str:

@@ -26,6 +26,7 @@ STEERING = ("strength", "masks", "outside")
 
 _MODEL = ("model", "model_fingerprint", "runtime", "dtype", "quantize")
 _MOST_VALUES_SHOWN = 3
+_HASH_SHOWN = 8
 
 
 def record_of(picture: Path | None) -> Record | None:
@@ -100,6 +101,8 @@ def value_text(value: Any, name: str = "") -> str:
         return str(value["name"])
     if name == "layers" and value is None:
         return "all"
+    if name == "masks" and isinstance(value, list):  # Hashes of their pixels.
+        value = [each and each[:_HASH_SHOWN] for each in value]
     if isinstance(value, list):
         in_a_row = name == "layers" and len(value) > 1 and value == list(range(value[0], value[-1] + 1))
         return f"{value[0]}-{value[-1]}" if in_a_row else f"({', '.join(map(value_text, value))})"

@@ -72,7 +72,9 @@ def generate(
         sweep = None
         if vary is not None or seeds is not None:
             grid = {option: _listed(option, values) for option, values in (vary or {}).items()}
-            runs, sweep = sweep_runs(loaded, name, run, grid, [seed] if seeds is None else _listed("seeds", seeds))
+            runs, sweep = sweep_runs(
+                loaded, suite, name, run, grid, [seed] if seeds is None else _listed("seeds", seeds)
+            )
         _warn(doubts(suite, runs, selection, sweep))
         # Generating changes the warning filters and torch's global generator, which are the caller's.
         with progress_bar(name) as progress, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from dar.config import limits_time
 from dar.generation.options import RunOptions, Runs, Selection
 from dar.suites import Case, Suite
 from dar.suites.sweeps import Sweep
@@ -18,12 +17,6 @@ def doubts(suite: Suite, runs: Runs, selection: Selection, sweep: Sweep | None) 
         found.append("There is no mask, so outside does nothing.")
     if not sweep:
         return found
-    steered = masked or any(set(each.strength or ()) - {1} for each in steerable)
-    if steered and any(run.config and (run.config.layers or limits_time(run.config)) for run in runs.values()):
-        found.append(
-            "Strengths and masks act only in a variant's layers and interval, but everywhere in its baseline, so the "
-            "difference is not DAR's alone. To tell the two apart, vary gamma with 0 among its values."
-        )
     earlier = Sweep.find(suite.project, sweep.name)
     if dropped := [run.name for run in (earlier.runs if earlier else ()) if run.name not in runs]:
         found.append(

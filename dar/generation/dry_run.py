@@ -1,5 +1,6 @@
 """Estimating a run from two steps of its largest case."""
 
+import os
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -72,6 +73,7 @@ def estimate(model: LoadedModel, plan: Plan) -> Estimate:
         settings=adapter.with_steps(adapter.settings(run.settings), 2),
         config=run.config and replace(run.config, interval=(0, 1)),  # Two steps could miss a narrow one.
     )
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler that names the kernel prints its own log.
     model.load()
     model.try_patches((*plan.runs.values(), trial))
     start = time.perf_counter()
@@ -87,7 +89,8 @@ def estimate(model: LoadedModel, plan: Plan) -> Estimate:
     # Two steps give a blur that packs far better than a finished picture, whose PNG takes about half its raw size.
     disk_bytes = count * (picture.width * picture.height * 3 // 2 + _RECORD_BYTES)
     if trace is not None:
-        disk_bytes += steps * trace.records.nbytes // 2 + count * sum(2 * one.score.nbytes for one in trace.maps)
+        map_bytes = sum(3 * one.score.nbytes for one in (*trace.maps, *trace.layer_maps))
+        disk_bytes += steps * trace.records.nbytes // 2 + count * map_bytes
     handle = model.handle if run.config else None
     return Estimate(
         case=job.label,

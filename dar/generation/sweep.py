@@ -9,10 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from dar.config import Config
 from dar.errors import InputError
 from dar.evaluation.setups import value_text
 from dar.generation.model import LoadedModel
 from dar.generation.options import DAR_OPTIONS, STEERING_OPTIONS, RunOptions, Runs
+from dar.suites import Case, Suite
 from dar.suites.sweeps import Sweep, SweepRun
 from dar.weightings import config_record
 
@@ -23,26 +25,41 @@ Grid = Mapping[str, Sequence[Any]]
 """The values that each varied option takes."""
 
 
-def sweep_runs(model: LoadedModel, name: str, base: RunOptions, grid: Grid, seeds: Sequence[int]) -> tuple[Runs, Sweep]:
+def sweep_runs(
+    model: LoadedModel, suite: Suite, name: str, base: RunOptions, grid: Grid, seeds: Sequence[int]
+) -> tuple[Runs, Sweep]:
     """A run's name follows from its values and seed alone, so a sweep with more of either keeps the earlier runs."""
-    _check(model, base, grid, seeds)
+    steered = _is_steered([base, *suite.read_cases()[0]]) or "strength" in grid
+    # Steering acts only where DAR does, so a steered baseline must keep to the same layers and interval.
+    dar_only = set(DAR_OPTIONS) - ({"layers", "interval"} if steered else set())
+    _check(model, base, grid, seeds, dar_only)
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     variants = [_variant(model, base, point) for point in points]
     runs: dict[str, RunOptions] = {}
     entries: dict[str, SweepRun] = {}
     # Seed by seed, so that a sweep that is cut short has whole tables for its first seeds.
     for seed, (run, values) in itertools.product(seeds, variants):
-        shared = {option: value for option, value in values.items() if option not in DAR_OPTIONS}
+        shared = {option: value for option, value in values.items() if option not in dar_only}
         off, on = _run_name(name, "no-dar", shared, seed), _run_name(name, "dar", values, seed)
         if on in runs:
             raise InputError(f"Two runs would both be {on}. Give each value and seed once, and each weighting a name.")
-        runs[off], runs[on] = replace(run, config=None, trace=False, seed=seed), replace(run, seed=seed)
+        runs[off], runs[on] = replace(_baseline(run, steered), seed=seed), replace(run, seed=seed)
         entries[off] = SweepRun(name=off, seed=seed, values=shared)
         entries[on] = SweepRun(name=on, seed=seed, values=values, baseline=off)
     return runs, Sweep(name=name, vary=list(grid), runs=list(entries.values()))
 
 
-def _check(model: LoadedModel, base: RunOptions, grid: Grid, seeds: Sequence[int]) -> None:
+def _is_steered(given: Sequence[RunOptions | Case]) -> bool:
+    return any(any(each.masks or ()) or set(each.strength or ()) - {1} for each in given)
+
+
+def _baseline(run: RunOptions, steered: bool) -> RunOptions:
+    assert run.config
+    steering_alone = Config(gamma=0, layers=run.config.layers, interval=run.config.interval)
+    return replace(run, config=steering_alone if steered and steering_alone != Config(gamma=0) else None, trace=False)
+
+
+def _check(model: LoadedModel, base: RunOptions, grid: Grid, seeds: Sequence[int], dar_only: set[str]) -> None:
     if base.config is None:
         raise InputError("A sweep adds the runs without DAR by itself. Leave out --no-dar.")
     if "seed" in grid or "seeds" in grid:
@@ -53,7 +70,7 @@ def _check(model: LoadedModel, base: RunOptions, grid: Grid, seeds: Sequence[int
         if option in base.settings or fixed.get(option) != defaults.get(option):
             raise InputError(f"{option} is both varied and given a fixed value. Leave out one or the other.")
     variants = math.prod(map(len, grid.values()))
-    baselines = math.prod(len(values) for option, values in grid.items() if option not in DAR_OPTIONS)
+    baselines = math.prod(len(values) for option, values in grid.items() if option not in dar_only)
     if (count := (variants + baselines) * len(seeds)) > MAX_RUNS:
         raise InputError(
             f"This sweep has {count:,} runs with its baselines, over the limit of {MAX_RUNS:,}. "

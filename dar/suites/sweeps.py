@@ -16,7 +16,7 @@ VERSION = 1
 class SweepRun(pydantic.BaseModel):
     name: str
     seed: int
-    values: dict[str, Any]  # Of the varied options. A baseline has only the model's settings.
+    values: dict[str, Any]  # Of the varied options. A baseline has those that are not DAR's alone.
     baseline: str | None = None  # The run without DAR to hold this one against; None for such a run.
 
 

@@ -125,6 +125,15 @@ def test_steering_is_in_the_label_of_the_run_that_has_it(study):
     assert list(study.compare("off", "on", "steered")) == ["no DAR", "DAR", "strength=(2)"]
 
 
+def test_steering_that_acts_in_other_layers_than_the_baselines_is_a_confound(study):
+    steering = {"strength": [0.0], "masks": ["0123456789abcdef"], "outside": 0.0}
+    for name, dar in (("off", None), ("all", {}), ("some", {"layers": [0]})):
+        study.add_run(name, [0, 1, 2], dar=dar, steering=steering)
+    study.evaluate("--all")
+    warned = ["in which steering acts" in study.dar("compare", "off", name).err for name in ("all", "some")]
+    assert warned == [False, True] and "masks=(01234567)," in study.report_file("off", "report.txt")
+
+
 def test_the_plot_shows_the_tables_figures(study, grid):
     ablation = compare_variants(study.suite, ["grid"])
     (axes,) = draw_plot(ablation).axes

@@ -28,6 +28,8 @@ def test_rows_are_flat_and_alike_and_what_a_case_lacks_is_none(study):
         ("on", "007", "scored", 100, 3, True, 0.15, "1-2", 4, 1, 1, "high"),
     ]
     assert len(rows) == 6 and len({tuple(row) for row in rows}) == 1
+    study.add_run("everywhere", [2], dar={})
+    assert dar.evaluate("everywhere", **study.judge_options)[0]["layers"] == "all"
 
 
 def test_a_sweep_is_judged_inside_a_running_event_loop(study):

@@ -32,8 +32,7 @@ def arguments(root, name):
     return ["--model", CHECKPOINT, "--root", root, "--name", name, *SMALL]
 
 
-def launch(launcher, root, *more):
-    command = [*launcher, SCRIPT, *arguments(root, "many"), *more]
+def launch(command):
     return subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
@@ -46,19 +45,20 @@ def one_process(tmp_path_factory):
     return made(root, "one")
 
 
-def test_two_nodes_share_the_cases_and_give_one_summary(tmp_path, one_process):
+def test_two_nodes_share_a_sweep_and_give_one_summary(tmp_path, one_process):
     root, port = sample_project(tmp_path), free_port()
-    nodes = [launch([*TORCHRUN, "--nnodes=2", f"--node-rank={n}", f"--master-port={port}"], root) for n in (0, 1)]
+    sweep = ["-m", "dar", "sweep", *arguments(root, "many")]
+    nodes = [launch([*TORCHRUN, "--nnodes=2", f"--node-rank={n}", f"--master-port={port}", *sweep]) for n in (0, 1)]
     output = "".join(node.communicate(timeout=300)[0] for node in nodes)
     assert [node.returncode for node in nodes] == [0, 0], output
-    assert output.count("already there") == 1 and "12 generated" in output
-    assert made(root, "many") == one_process
+    assert output.count("already there") == 1 and "24 generated" in output
+    assert made(root, "many_dar_seed=0") == one_process != made(root, "many_no-dar_seed=0")
 
 
 def test_after_a_kill_under_accelerate_one_process_finishes_the_rest(tmp_path, one_process):
     root = sample_project(tmp_path)
     options = ["--multi_gpu", "--num_processes=2", "--num_machines=1", f"--main_process_port={free_port()}"]
-    launcher = launch([*ACCELERATE, *options], root)
+    launcher = launch([*ACCELERATE, *options, SCRIPT, *arguments(root, "many")])
     while not list(root.glob("outputs/generations/many/*/*.png")):
         assert launcher.poll() is None, launcher.communicate()[0]
         time.sleep(0.01)

@@ -9,7 +9,7 @@ from dar.suites import open_suite
 from dar.suites.sweeps import Sweep
 from tests.generation.test_generate import made, record
 from tests.generation.test_steering import RULES, RUNS
-from tests.support import run_dar
+from tests.support import pixels, run_dar
 
 pytestmark = pytest.mark.usefixtures("folder")
 COMMON = ["--model=miniature", "--device=cpu", "--cases=cases.csv"]
@@ -81,10 +81,23 @@ def test_texts_weightings_and_strengths_vary_under_safe_and_distinct_names():
 
 
 def test_a_variant_that_cannot_act_fails_alone(folder, capsys):
-    assert sweep(QUICK, "--vary=interval=0.9-0.91,0-1", "--mask=1=left.png") == 1
+    assert sweep(QUICK, "--vary=interval=0.9-0.91,0-1") == 1
     errors = capsys.readouterr().err
-    assert "abl_dar_interval=0.9,0.91_seed=0/cases/1: DAR acted in no" in errors and "not DAR's alone" in errors
+    assert "abl_dar_interval=0.9,0.91_seed=0/cases/1: DAR acted in no" in errors
     assert made(folder, "abl_dar_interval=0,1_seed=0")
+
+
+@pytest.mark.parametrize("where", ["--vary=layers=3,all", "--interval=0.2,1"])
+def test_a_baseline_is_steered_just_where_its_variant_is(where):
+    """So at gamma 0, where DAR does nothing, no variant differs from its baseline."""
+    Path("cases.csv").write_text("prompt,ref1,ref2,strength2\nthe left shape of image 2,a.png,b.png,0\n")
+    assert sweep(QUICK, "--vary=gamma=0", where) == run_dar("generate", *COMMON, QUICK, "--name=off", "--no-dar") == 0
+    variants = [run for run in manifest().runs if run.baseline]
+    pictures = {
+        folder.name: pixels(folder / "cases/1.png").tobytes() for folder in RUNS.glob("[!.]*") if folder.is_dir()
+    }
+    assert all(pictures[run.name] == pictures[run.baseline] for run in variants)
+    assert pictures[variants[0].baseline] != pictures["off"]
 
 
 def test_a_layer_that_the_model_lacks_stops_it_before_any_picture(monkeypatch, capsys):

@@ -75,6 +75,7 @@ def read_cases(project: Project, selected: Sequence[str], allow_outside_refs: bo
     if not cases and not problems:
         place = project.data_root / (selected[0] if len(selected) == 1 else "<task>") / "cases"
         advice = "Give --root the folder that holds data/, and put the MICON-Bench data set there."
+        advice += " For your own cases, give --cases FILE."
         raise InputError(" ".join([f"No cases in {place}.", advice, *ignored_input(project, [])]))
     return list(cases.values()), problems
 
