@@ -24,7 +24,8 @@ from dar.suites.micon.rubric import STORY
 
 PAINTED = """async () => {
   await Promise.all([...document.images].map((image) => image.decode()));
-  await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+  do await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+  while (document.querySelector('[aria-busy]'));
 }"""
 
 

@@ -29,7 +29,11 @@ function figure(picture, name, caption) {
   if (picture.error) return plain("figure", styled("div", "blank", picture.error), caption && plain("figcaption", caption));
   const image = element("img", { src: picture.src, alt: name, className: picture.tiny ? "tiny" : "" });
   if (picture.file) image.dataset.file = picture.file;
-  return plain("figure", styled("button", "enlarge", image), caption && plain("figcaption", caption));
+  return enlargeable(image, caption);
+}
+
+function enlargeable(picture, caption) {
+  return plain("figure", styled("button", "enlarge", picture), caption && plain("figcaption", caption));
 }
 
 function referenceColumn({ references, strength, masks }) {
@@ -102,29 +106,6 @@ function checkpointTable(item, shown, details) {
   return styled("div", "checkpoints", styled("div", "scroll", table), folds && unfold);
 }
 
-function colourKey({ label, colours, ticks }) {
-  const ramp = styled("div", "ramp");
-  ramp.style.background = `linear-gradient(to right, ${colours})`;
-  return styled("div", "key", ramp, styled("div", "ticks", ticks.map((tick) => plain("span", tick))), plain("small", label));
-}
-
-function shareTable({ title, note, rows }) {
-  const head = plain("tr", [title, "before", "after"].map((text) => plain("th", text)));
-  const body = rows.map(([name, ...shares]) => plain("tr", rowHeading(name), shares.map((share) => plain("td", share))));
-  return styled("div", "shares", plain("table", plain("thead", head), plain("tbody", body)), note && plain("small", note));
-}
-
-function heatBlock(run, heat) {
-  if (typeof heat === "string") return styled("p", "hint no-heat", `No heat maps for ${titles[run]}: ${heat}`);
-  const views = heat.views.map(({ title, maps, key }) => {
-    const figures = maps.map((map, index) => figure(map, `${titles[run]}, image ${index + 1}: ${title}`, `image ${index + 1}`));
-    const view = styled("div", "view", plain("h5", title), styled("div", "strip", figures), key && colourKey(key));
-    view.style.setProperty("--maps", maps.length);
-    return view;
-  });
-  return styled("div", "heat", plain("h4", `Attention in ${titles[run]}`), styled("div", "views", views, heat.shares && shareTable(heat.shares)));
-}
-
 // `shown` has the baseline first.
 function card(item, shown, href) {
   const details = JSON.parse(item.details.textContent);
@@ -138,6 +119,6 @@ function card(item, shown, href) {
     details.goal && styled("p", "goal", plain("b", "Goal: "), details.goal),
     columns,
     checkpointTable(item, shown, details),
-    details.references.length && styled("div", "attention", shown.map((run) => heatBlock(run, details.runs[run].heat))),
+    details.references.length && styled("div", "attention", shown.map((run) => heatBlock(run, details.runs[run].heat, details.outlines))),
   );
 }

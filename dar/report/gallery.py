@@ -58,7 +58,7 @@ class Gallery:
     def _card(self, case: Case) -> tuple[Json, Json]:
         references = [self._thumbnail(path, self._reference_side) for path in case.references]
         files = [self._project.find_generation(run.name, case) for run in self._runs]
-        heats = case_heat(files, [thumbnail for thumbnail, _ in references])
+        heats, outlines = case_heat(files, [thumbnail for thumbnail, _ in references])
         summaries, details = [], []
         for run, results, file, heat in zip(self._runs, self._results, files, heats, strict=True):
             thumbnail, picture = self._thumbnail(file, self._picture_side) if file else (None, {"error": "No picture"})
@@ -79,6 +79,7 @@ class Gallery:
                 "goal": _goal(case),
                 "rubric": self.rubrics[case.questions],
                 "references": [shown for _, shown in references],
+                "outlines": outlines,
                 "strength": case.strength,
                 "masks": [path and self._mask(path) for path in case.masks or ()],
                 "runs": details,

@@ -1,35 +1,41 @@
-"""What the traces of one case show: heat maps, and each reference's share of the attention."""
+"""What the traces of one case show: heat maps, and each reference's share of the attention.
+
+The browser puts a heat map together, from a grey level for each token and the reference's outlines. All views and runs
+share those outlines, which keeps the page far smaller than finished maps would.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import numpy as np
 from PIL import Image
 
 from dar.errors import DARError
 from dar.report.pictures import Json, embedded
 from dar.trace import TRACE_SUFFIX, Trace
-
-if TYPE_CHECKING:
-    from dar.trace.heat import ColourKey
+from dar.trace.heat import ColourKey, overlay
 
 _TITLES = {"score": "Before", "score_after": "After", "weight": "Weights"}
 _SCALES = {"score": "score", "score_after": "score", "weight": "weight"}
+_MID_GREY = ColourKey("", 0, 1, ("#808080", "#808080"))
 
 
-def case_heat(pictures: Sequence[Path | None], references: Sequence[Image.Image | None]) -> list[Json | str]:
-    """For each run's picture: its maps and shares, or why it has none. All runs get the same scales."""
+def case_heat(
+    pictures: Sequence[Path | None], references: Sequence[Image.Image | None]
+) -> tuple[list[Json | str], list[Json]]:
+    """For each run's picture, its maps and shares or why it has none; and the outlines. The runs share their scales."""
     readable = [each for each in references if each]
     if len(readable) < len(references):
-        return ["a reference cannot be read."] * len(pictures)
+        return ["a reference cannot be read."] * len(pictures), []
     loaded = list(map(_load, pictures))
     traces = [each for each in loaded if isinstance(each, Trace)]
     keys = {
         scale: max((trace.colour_key(show=scale) for trace in traces), key=lambda key: key.high)
         for scale in set(_SCALES.values() if traces else ())
     }
-    return [_heat(each, readable, keys) if isinstance(each, Trace) else each for each in loaded]
+    outlines = [embedded(overlay(np.zeros((1, 1)), each, _MID_GREY)) for each in readable if traces]
+    return [_heat(each, len(readable), keys) if isinstance(each, Trace) else each for each in loaded], outlines
 
 
 def _load(picture: Path | None) -> Trace | str:
@@ -42,11 +48,18 @@ def _load(picture: Path | None) -> Trace | str:
     return trace if any(each.row == 0 for each in trace.maps) else "its trace is empty."
 
 
-def _heat(trace: Trace, references: Sequence[Image.Image], keys: Mapping[str, "ColourKey"]) -> Json | str:
+def _heat(trace: Trace, references: int, keys: Mapping[str, ColourKey]) -> Json | str:
+    def blank(image: int) -> Image.Image:
+        """A pixel for each token of its finest span."""
+        grids = [each.score.shape for each in trace.maps if each.image == image and each.score.ndim == 2]
+        return Image.new("RGB", max(grids, default=(1, 1))[::-1])
+
     def view(show: str) -> Json:
         key = keys[_SCALES[show]]
-        maps = trace.overlays(references, show=show, key=key)
-        return {"title": _TITLES[show], "maps": list(map(embedded, maps)), "key": _legend(key, show)}
+        levels = trace.overlays(
+            list(map(blank, range(references))), show=show, key=key._replace(colours=("#000000", "#ffffff"))
+        )
+        return {"title": _TITLES[show], "maps": [embedded(each)["src"] for each in levels], "key": _legend(key, show)}
 
     try:
         views = [view(show) for show in _TITLES if getattr(trace.maps[0], show) is not None]
@@ -55,10 +68,10 @@ def _heat(trace: Trace, references: Sequence[Image.Image], keys: Mapping[str, "C
         return str(error)
 
 
-def _legend(key: "ColourKey", show: str) -> Json:
+def _legend(key: ColourKey, show: str) -> Json:
     ticks = [f"{value:.3g}" for value in (key.low, (key.low + key.high) / 2, key.high)]
     ticks[-1] = "≥ " * (show != "weight") + ticks[-1]
-    return {"label": key.label, "colours": ",".join(key.colours), "ticks": ticks}
+    return {"label": key.label, "colours": key.colours, "ticks": ticks}
 
 
 def _shares(trace: Trace) -> Json:

@@ -4,14 +4,16 @@ const viewer = byId("viewer");
 const fileLink = viewer.querySelector("a");
 let enlarged = null;
 
-const neighbours = (image) => [...image.closest(".panel").querySelectorAll(".enlarge img")];
+const neighbours = (image) => [...image.closest(".panel").querySelectorAll(".enlarge > *")];
 
 function enlarge(image) {
   enlarged = image;
   const key = image.closest(".view")?.querySelector(".key");
-  viewer.querySelector(".stage").replaceChildren(image.cloneNode(), key?.cloneNode(true) ?? "");
+  const copy = image.cloneNode();
+  copy.getContext?.("2d").drawImage(image, 0, 0); // A heat map is a canvas, whose clone is empty.
+  viewer.querySelector(".stage").replaceChildren(copy, key?.cloneNode(true) ?? "");
   viewer.classList.toggle("plot", Boolean(image.closest(".plot")));
-  byId("viewer-caption").textContent = image.alt;
+  byId("viewer-caption").textContent = image.alt ?? image.ariaLabel;
   for (const button of viewer.querySelectorAll("[data-step]")) button.hidden = neighbours(image).length < 2;
   fileLink.hidden = true;
   if (image.dataset.file) {
@@ -29,7 +31,7 @@ function enlargeNeighbour(step) {
 
 document.addEventListener("click", ({ target }) => {
   const button = target.closest(".enlarge");
-  if (button) enlarge(button.querySelector("img"));
+  if (button) enlarge(button.firstElementChild);
 });
 viewer.addEventListener("click", ({ target }) => {
   if (target.dataset.step) enlargeNeighbour(Number(target.dataset.step));

@@ -32,5 +32,5 @@ def details(page):
     return list(map(json.loads, texts))
 
 
-def brightness(picture):
-    return np.mean(Image.open(io.BytesIO(base64.b64decode(picture["src"].partition(",")[2]))).convert("L"))
+def decoded(address):
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2]))).convert("RGB"), float)

@@ -3,17 +3,22 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from dar.report import write_report
 from dar.suites.micon.rubric import RUBRICS, TASKS
+from dar.trace import TRACE_SUFFIX, ReferenceMap, Trace
+from dar.trace.storage import Contents
 from tests.bench import OBJECT, STORY, edit
-from tests.report.pages import MARKUP, OTHER, add_trace
+from tests.report.pages import MARKUP, OTHER, add_trace, decoded
 
 pytestmark = pytest.mark.browser
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+CONTENT = "picture => picture.src ?? picture.toDataURL()"
+PAINTED = "body:not(:has([aria-busy]))"
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +87,7 @@ def test_a_case_shows_pictures_heat_and_checkpoints_with_text_as_text(bench, jud
     assert [texts(*place)[-1] for place in places] == [MARKUP] * 5
     assert texts(first, ".goal") == [f"Goal: {bench.suite.read_cases()[0][0].goal.strip()}"]
     assert texts(first, ".references figcaption") == ["image 1", "image 2"]
-    assert [first.locator(part).count() for part in (".picture img", ".heat img", ".heat .key")] == [2, 6, 3]
+    assert [first.locator(part).count() for part in (".picture img", ".heat canvas", ".heat .key")] == [2, 6, 3]
     assert texts(first, ".shares tr")[1] == "image 110.0 %15.0 %"
     assert texts(first, ".no-heat") == ["No heat maps for demo: no trace was saved."]
     assert texts(unjudged, ".status") == ["Not judged"] * 2
@@ -92,6 +97,25 @@ def test_a_case_shows_pictures_heat_and_checkpoints_with_text_as_text(bench, jud
     assert texts(second, ".checkpoint:visible") == texts(second, ".changed") == [f"{changed}✗✓gained"]
     second.get_by_role("checkbox").check()
     assert texts(second, ".checkpoint:visible")[1:] == [f"{question}✓✓" for question in others]
+
+
+def test_heat_maps_look_as_a_traces_own_and_hot_black_is_not_colder_than_cold_white(bench, out, visit):
+    references = [Image.new("RGB", (90, 60), colour) for colour in ("white", "black")]
+    references[0].paste("grey", (10, 10, 40, 30))
+    for picture, path in zip(references, bench.suite.read_cases()[0][0].references, strict=True):
+        picture.save(path)
+    add_trace(bench.picture)
+    file, slope = bench.picture.with_suffix(TRACE_SUFFIX), np.arange(24, dtype="f").reshape(4, 6) / 276
+    maps = [ReferenceMap(0, n, slope * mass, 0.9 + 3 * slope, slope[::-1] * mass) for n, mass in enumerate([0.2, 0.8])]
+    records = Trace.load(file).records
+    (trace := Trace(lambda: Contents(records, maps, []))).save(file)
+    write_report(bench.suite, ["demo"], out)
+    page = visit(out.as_uri())
+    page.wait_for_selector(PAINTED)
+    drawn = [decoded(canvas.evaluate(CONTENT)) for canvas in page.locator("canvas").all()]
+    wanted = [each for show in ("score", "score_after", "weight") for each in trace.overlays(references, show=show)]
+    assert max(np.abs(one - np.asarray(other)).mean() for one, other in zip(drawn, wanted, strict=True)) < 3
+    assert drawn[1].mean() > drawn[0].mean() + 30
 
 
 def test_the_gallery_filters_and_sorts(page):
@@ -167,12 +191,13 @@ def test_every_picture_enlarges_also_in_a_copy_sent_elsewhere(bench, out, visit,
     page.get_by_text("Full-size file").wait_for()
 
     page = visit(shutil.copy(out, tmp_path / "copy.html").as_uri())
-    images, large = page.locator(".card").first.locator("img"), page.locator("#viewer img")
-    sources = images.evaluate_all("all => all.map(each => each.src)")
+    images, large = page.locator(".card").first.locator("img, canvas"), page.locator(".stage > :first-child")
+    page.wait_for_selector(PAINTED)
+    sources = [image.evaluate(CONTENT) for image in images.all()]
     images.first.click()
     assert len(sources) == 9
     for source in sources:
-        assert large.get_attribute("src") == source and large.bounding_box()["height"] > 500
+        assert large.evaluate(CONTENT) == source and large.bounding_box()["height"] > 500
         assert page.get_by_text("Full-size file").is_hidden()
         page.keyboard.press("ArrowRight")
     page.keyboard.press("Escape")

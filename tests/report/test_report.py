@@ -10,7 +10,7 @@ from dar.report import write_report
 from dar.report.paths import Paths
 from dar.trace import TRACE_SUFFIX, Trace
 from tests.bench import OBJECT, STORY, scored
-from tests.report.pages import OTHER, add_trace, brightness, details
+from tests.report.pages import OTHER, add_trace, decoded, details
 from tests.support import DATA
 
 
@@ -83,16 +83,14 @@ def test_the_headline_scores_are_the_paired_ones_and_few_cases_are_marked(study,
 
 
 def test_heat_has_one_scale_for_all_references_and_runs_of_a_case(bench, out):
-    for colour, reference in zip(("white", "black"), bench.suite.read_cases()[0][0].references, strict=True):
-        Image.new("RGB", (32, 32), colour).save(reference)
     add_trace(bench.picture, masses=(0.25, 0.75), weight=1.1)
     add_trace(bench.copy_generations("keen") / OBJECT / bench.picture.name, masses=(0.01, 0.99), weight=1.3)
     write_report(bench.suite, ["demo", "keen"], out)
     mild, keen = (run["heat"] for run in details(out)[0]["runs"])
     ticks = [["0", "0.99", "≥ 1.98"]] * 2 + [["0.7", "1", "1.3"]]
     assert [[view["key"]["ticks"] for view in heat["views"]] for heat in (mild, keen)] == [ticks] * 2
-    (quarter, most), (least, all_) = (map(brightness, heat["views"][0]["maps"]) for heat in (mild, keen))
-    assert least + 20 < quarter < most - 20 < all_ - 40
+    levels = [decoded(each).mean() for heat in (mild, keen) for each in heat["views"][0]["maps"]]
+    assert levels == pytest.approx([255 * mass / 0.99 for mass in (0.25, 0.75, 0.01, 0.99)], abs=1.5)
     assert mild["shares"]["rows"] == [
         ["image 1", "10.0 %", "15.0 %"],
         ["image 2", "30.0 %", "45.0 %"],
