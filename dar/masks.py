@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from dar.errors import InputError
-from dar.images import open_mask
 
 
 def read_mask(source: Any) -> np.ndarray:
     """From a picture, path, array or tensor. Whole numbers run to 255, unless none is above 1, as in a label map."""
+    from PIL import Image  # Only here, since the rule imports this module and runs without Pillow.
+
+    from dar.images import open_mask
+
     if isinstance(source, Image.Image | str | os.PathLike):
         values = np.asarray(open_mask(source))[..., None]
     else:
