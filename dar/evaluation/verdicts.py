@@ -57,6 +57,8 @@ def read_rating(answer: Answer) -> Rating:
 
 def _pass(id_: str, value: Any) -> bool:
     if (passed := truth(value)) is None:
+        if isinstance(value, JsonObject):
+            agreed(id_, map(json.dumps, value.all("pass") or [None]))
         raise UnreadableError(f"{id_} is {excerpt(json.dumps(value), 60)}, neither a pass nor a fail")
     return passed
 

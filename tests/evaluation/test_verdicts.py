@@ -81,7 +81,7 @@ def test_a_checkpoint_answered_both_ways_in_one_object_is_an_error():
 @pytest.mark.parametrize("wrap", ["{}", '{{"checkpoint_results": {}}}'])
 @pytest.mark.parametrize("id_", ["A_check_1", "G_check_2"])
 def test_a_checkpoint_with_two_readings_is_an_error(value, wrap, id_):
-    with pytest.raises(UnreadableError):
+    with pytest.raises(UnreadableError, match="more than once" if value.lower().count("pass") == 2 else None):
         read_verdict(OBJECT, wrap.format(json.dumps(ALL_PASS).replace(f'"{id_}": 1', f'"{id_}": {value}')))
 
 
