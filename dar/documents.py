@@ -13,6 +13,13 @@ from dar.errors import InputError, UnsupportedError, printable
 from dar.files import MEGABYTE, read_text
 
 _MAX_DEPTH = 50
+_NO_BREAK_SPACE = "\xa0"
+# What the parser's own message would not lead anyone to.
+_UNSEEN_MISTAKES = {
+    r" *\t": "it is indented with a tab. Use spaces.",
+    rf" *(-|(- )?[\w-]+:)?{_NO_BREAK_SPACE}": "it has a no-break space, as web pages do. Type plain spaces.",
+    "```": "``` belongs to Markdown. Remove those lines.",
+}
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -78,7 +85,7 @@ def read_yaml(path: Path, model: type[Model]) -> Model:
     except (yaml.YAMLError, ValueError) as error:
         if isinstance(error, InputError):
             raise
-        raise InputError(f"{path}: not valid YAML: {_yaml_problem(error)}") from error
+        raise InputError(f"{path}: not valid YAML: {_yaml_problem(error, text)}") from error
     return validate({} if data is None else data, model, path)
 
 
@@ -111,10 +118,15 @@ def _field_problem(problem: Any) -> str:
     return f"{f'`{field}`' if field else 'the file'}: {message.removeprefix('Value error, ')}"
 
 
-def _yaml_problem(error: Exception) -> str:
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"line {error.problem_mark.line + 1}: {error.problem}."
-    return " ".join(str(error).split())
+def _yaml_problem(error: Exception, text: str) -> str:
+    if not (isinstance(error, yaml.MarkedYAMLError) and error.problem_mark):
+        return " ".join(str(error).split())
+    lines, at = text.split("\n"), error.problem_mark.line
+    for index, line in enumerate(lines[max(0, at - 1) : at + 1], max(0, at - 1)):  # The parser may notice a line late.
+        for pattern, advice in _UNSEEN_MISTAKES.items():
+            if re.match(pattern, line):
+                return f"line {index + 1}: {advice}"
+    return f"line {at + 1}: {error.problem}."
 
 
 class _TextLoader(_SafeLoader):
@@ -145,6 +157,10 @@ def _check_expanded_size(text: str, path: Path) -> None:
     open_collections: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, _SafeLoader):
         if isinstance(event, yaml.ScalarEvent):
+            # YAML takes such indentation for part of a key at the top level, where the setting would be lost.
+            mark: Any = event.start_mark
+            if event.value.startswith(_NO_BREAK_SPACE) and mark.column == 0:
+                raise yaml.MarkedYAMLError(problem_mark=mark)
             anchored[event.anchor] = len(event.value) + 1
             size += anchored[event.anchor]
         elif isinstance(event, yaml.AliasEvent):
