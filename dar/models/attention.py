@@ -1,6 +1,7 @@
 """Grouped-query attention through diffusers' attention backends, without copying keys or holding every score."""
 
 import operator
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -94,6 +95,8 @@ def _has_fused_kernel(device: torch.device, dtype: torch.dtype, dim: int, masked
 def kernels_used() -> Iterator[list[str]]:
     """After the block, the list names the attention kernels that ran in it, in any model, the most called first."""
     names: list[str] = []
+    # The profiler would print its own start and stop, and an "ERROR" on a machine without a GPU.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield names
     operators = [event.name() for event in profile.profiler.kineto_results.events()]  # type: ignore[union-attr]

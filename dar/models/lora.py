@@ -13,6 +13,7 @@ from diffusers.loaders import Lumina2LoraLoaderMixin
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from dar.config import is_number
 from dar.errors import InputError, bullets
 from dar.models.checkpoints import fetch
 from dar.models.weights import read_config
@@ -113,6 +114,8 @@ def _by_layer(tensors: dict[str, Tensor], transformer: nn.Module) -> dict[str, d
             problems.append(f"{key}: not part of a LoRA (LoKr, LoHa and whole checkpoints are not read)")
         elif name is None or part in layers.setdefault(name, {}):
             problems.append(f"{key}: {'given twice' if name else 'the transformer has no such linear layer'}")
+        elif not tensor.float().isfinite().all():
+            raise InputError(f"The LoRA's {key} holds NaN or infinity, so its training diverged. Take an earlier one.")
         else:
             layers[name][part] = tensor
     for name, parts in layers.items():
@@ -136,4 +139,6 @@ def _alpha(layer: str, rank: int, stored: Tensor | None, config: dict[str, Any])
     patterns = (config.get("alpha_pattern") or {}).items()
     matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer))
     alpha = next(matching, config.get("lora_alpha", rank))
+    if not (is_number(alpha) and math.isfinite(alpha)):
+        raise InputError(f"The LoRA's config gives {layer} the alpha {alpha!r}. It must be a finite number.")
     return alpha * math.sqrt(rank) if config.get("use_rslora") else alpha

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -8,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dar.models import attention
 from dar.models.attention import attend, kernels_used
+from tests.support import ROOT
 
 
 def tensors(queries=37, keys=53, dim=16, **placement):
@@ -63,6 +67,12 @@ def test_the_kernel_that_ran_is_named():
         with sdpa_kernel(SDPBackend.MATH):
             attend(*tensors()), attend(*tensors())
     assert names == ["math", "flash"]
+
+
+def test_naming_the_kernel_prints_nothing():
+    code = "from dar.models.attention import kernels_used\nwith kernels_used(): pass"
+    fresh = {name: value for name, value in os.environ.items() if name != "KINETO_LOG_LEVEL"}
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=fresh, stderr=subprocess.STDOUT) == b""
 
 
 @pytest.mark.gpu

@@ -99,6 +99,21 @@ def test_a_tensor_without_a_place_is_an_error_and_nothing_loads(pipe, key, messa
     assert not any("lora" in name for name in pipe.transformer.state_dict())
 
 
+@pytest.mark.parametrize("alpha", [None, "8", float("nan")])
+def test_an_alpha_that_is_no_number_is_named(pipe, tmp_path, alpha):
+    save_file(named(pipe, "{name}.lora_{side}.weight"), tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": alpha}))
+    with pytest.raises(dar.DARError, match=f"the alpha {alpha!r}"):
+        pipe.load_lora_weights(tmp_path)
+
+
+def test_a_lora_that_diverged_is_refused(pipe):
+    tensors = named(pipe, "{name}.lora_{side}.weight")
+    tensors["layers.0.attn.to_k.lora_B.weight"][0, 0] = torch.inf
+    with pytest.raises(dar.DARError, match=r"to_k\.lora_B\.weight holds NaN or infinity"):
+        pipe.load_lora_weights(tensors)
+
+
 def test_dora_from_peft_loads():
     trained, loaded = load(), load()
     trained.transformer.add_adapter(peft.LoraConfig(r=2, lora_alpha=2, target_modules=["to_q"], use_dora=True))
