@@ -122,8 +122,12 @@ def describe(setups: Iterable[Setup | None], *, whole_paths: bool = True) -> dic
         return {}
 
     def listed(part: str) -> str:
-        options = distinct_values(_part(setup, part) for setup in found)
-        return ", ".join(f"{name}={values_text(name, values)}" for name, values in options.items())
+        parts = [_part(setup, part) for setup in found]
+        partly = {name for name in STEERING if not all(name in each for each in parts)}
+        return ", ".join(
+            f"{name}={'by case' if name in partly else values_text(name, values)}"
+            for name, values in distinct_values(parts).items()
+        )
 
     top = options_of(found)
     if not whole_paths:

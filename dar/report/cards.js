@@ -46,7 +46,7 @@ function referenceColumn({ references, strength, masks }) {
   return styled("div", "references", plain("h4", "References"), content);
 }
 
-function runColumn(item, base, run, { picture, problems, check, result }) {
+function runColumn(item, base, run, { picture, problems, result }) {
   const [{ score, faults }, difference] = [item.runs[run], gain(item, base, run)];
   const trend = difference > 0 ? "gain" : difference < 0 ? "loss" : "hint";
   const status = faults.includes("error") ? "Judging failed" : faults.includes("unjudged") && "Not judged";
@@ -64,7 +64,6 @@ function runColumn(item, base, run, { picture, problems, check, result }) {
     styled("div", "picture", figure(picture, titles[run])),
     plain(
       "div",
-      check && styled("p", "remark check", check),
       problems.map((text) => styled("p", "remark problem", text)),
       verdict?.rationale && styled("p", "remark rationale", verdict.rationale),
       candidate?.reasoning && styled("p", "remark", plain("b", "Story: "), candidate.reasoning),

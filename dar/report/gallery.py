@@ -1,7 +1,7 @@
 """What the page shows of each case: thumbnails, heat maps and verdicts."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,11 +11,12 @@ from dar.errors import DARError, printable
 from dar.evaluation.comparison import picture_changed
 from dar.evaluation.results import CaseResult
 from dar.evaluation.storage import RunResults
-from dar.images import open_mask, open_thumbnail
+from dar.images import open_thumbnail
+from dar.masks import read_mask
 from dar.report.heat import case_heat
 from dar.report.paths import Paths
 from dar.report.pictures import Json, embedded
-from dar.suites import Case, CaseKey, Project
+from dar.suites import Case, Project
 
 # Every picture is in the page, so a large gallery gets smaller ones. By the most generated pictures: their longer
 # side in pixels, and that of references and heat maps.
@@ -26,15 +27,8 @@ _SHOWN_OF_A_RESULT: Json = {"dimensions": True, "candidate": True, "verdict": {"
 
 
 class Gallery:
-    def __init__(
-        self,
-        project: Project,
-        runs: Sequence[RunResults],
-        cases: Sequence[Case],
-        checks: Mapping[str, Mapping[CaseKey, str]],
-        paths: Paths,
-    ) -> None:
-        self._project, self._runs, self._checks, self._paths = project, runs, checks, paths
+    def __init__(self, project: Project, runs: Sequence[RunResults], cases: Sequence[Case], paths: Paths) -> None:
+        self._project, self._runs, self._paths = project, runs, paths
         self._results = [{result.key: result for result in run.results if result.status != "missing"} for run in runs]
         self.cases = [
             case
@@ -69,7 +63,6 @@ class Gallery:
                     "picture": picture,
                     "heat": self._paths.shorten(heat) if isinstance(heat, str) else heat,
                     "problems": problems,
-                    "check": self._checks.get(run.name, {}).get(case.key),
                     "result": result and result.model_dump(include=_SHOWN_OF_A_RESULT),
                 }
             )
@@ -106,9 +99,9 @@ class Gallery:
         return image, embedded(image) | {"file": self._paths.link(path) if shrunk else None}
 
     def _mask(self, path: Path) -> Json:
-        """As steering reads it, which for a transparent picture is not how it looks."""
+        """As steering reads it, which for a transparent picture or a label map is not how it looks."""
         try:
-            mask = open_mask(path)
+            mask = Image.fromarray(255 * read_mask(path)).convert("L")
         except DARError as error:
             return _unreadable(path, error)
         mask.thumbnail((self._reference_side, self._reference_side))

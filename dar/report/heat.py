@@ -61,6 +61,8 @@ def _heat(trace: Trace, references: int, keys: Mapping[str, ColourKey]) -> Json 
         )
         return {"title": _TITLES[show], "maps": [embedded(each)["src"] for each in levels], "key": _legend(key, show)}
 
+    if references > 1 and {each.image for each in trace.maps} == {0}:
+        return "its trace has one reference, as when the model gets them all side by side. `dar inspect` draws that."
     try:
         views = [view(show) for show in _TITLES if getattr(trace.maps[0], show) is not None]
         return {"views": views, "shares": _shares(trace)}

@@ -1,7 +1,7 @@
 """Putting the page together."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from dar.report.gallery import Gallery
 from dar.report.paths import Paths
 from dar.report.pictures import Json, data_url
 from dar.report.scores import load_scores
-from dar.suites import Case, CaseKey, Project, Suite
+from dar.suites import Case, Project, Suite
 from dar.suites.base import Question
 from dar.text import counted
 
@@ -34,14 +34,12 @@ def write_report(
     *,
     title: str | None = None,
     note: str | None = None,
-    checks: Mapping[str, Mapping[CaseKey, str]] | None = None,
     progress: Callable[[int, int], None] = lambda finished, total: None,
 ) -> None:
     """Shows one sweep, or the runs `names` against the first of them. They need not be judged.
 
     `note` opens the page. It is plain text with a blank line between paragraphs, in which lines that start with `- `
-    make a list and `[words](#sort=loss)` links to a view of the cases. `checks[name][task, case id]` is a line to show
-    under that picture.
+    make a list and `[words](#sort=loss)` links to a view of the cases.
     """
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise InputError(f"{out}: the report is a web page. Give --out a file name that ends in .html.")
@@ -49,7 +47,7 @@ def write_report(
     scores = load_scores(suite, names)
     cases, problems = suite.read_cases()
     warnings = by_cause(problems) + suite.warnings(cases)
-    gallery = Gallery(project, scores.runs, cases, checks or {}, paths)
+    gallery = Gallery(project, scores.runs, cases, paths)
     if not gallery.cases and not any(run.scored() for run in scores.runs):
         raise InputError(" ".join([f"No pictures of {', '.join(names)} in {project.generations_root}.", *warnings]))
     warnings += scores.warnings + scores.unchecked_confounds(suite, gallery.cases)
@@ -97,7 +95,8 @@ def _setup_lines(project: Project, run: RunResults, cases: Sequence[Case]) -> li
     setups = [result.setup for result in run.results if result.setup]
     unjudged = (setup_of(record_of(project.find_generation(run.name, case))) for case in cases)
     lines = describe(setups or unjudged, whole_paths=False)
-    lines |= {"Judge": "; ".join(judges_of(run.results)), "Judge's prompts": "; ".join(prompts_of(run.results))}
+    prompts = [each for each in prompts_of(run.results) if not each.startswith("none ")]  # The demo's check has none.
+    lines |= {"Judge": "; ".join(judges_of(run.results)), "Judge's prompts": "; ".join(prompts)}
     return [f"{heading}: {text}" for heading, text in lines.items() if text]
 
 

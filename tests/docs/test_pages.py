@@ -26,6 +26,22 @@ def test_the_reference_lists_exactly_the_public_names():
     assert sorted(listed) == sorted(dar.__all__) and all(hasattr(dar, name) for name in listed)
 
 
+def test_the_reference_lists_exactly_each_commands_flags_and_every_member():
+    text = (ROOT / "docs/reference.md").read_text("utf-8")
+    groups = dict(re.findall(r"^\| (Model|Run|Cases) \| (.*)", text, re.MULTILINE))
+    listed = {}
+    for command, cell in re.findall(r"^\| \[`dar (\w+).*? \| (.*)", text, re.MULTILINE):
+        named = re.findall(r"(?<![\w-])(?:model|run|cases)", cell.lower())
+        listed[command] = set(re.findall(r"--[\w-]+", cell + "".join(groups[name.title()] for name in named)))
+    assert listed == {
+        name: {flag for each in command.params for flag in each.opts if flag.startswith("--")}
+        for name, command in typer.main.get_command(app).commands.items()
+    }
+    for name in ("Config", "Handle", "Trace"):
+        row = re.search(rf"^\| `dar\.{name}.*", text, re.MULTILINE)[0]
+        assert set(re.findall(r"`\.?(\w+)", row)) >= {each for each in dir(getattr(dar, name)) if each[0] != "_"}
+
+
 def test_the_readme_lists_every_page_and_the_manual_names_every_flag():
     texts = [page.read_text("utf-8") for page in PAGES]
     assert [page.name for page in PAGES[1:] if f"{page.relative_to(ROOT).as_posix()})" not in texts[0]] == []

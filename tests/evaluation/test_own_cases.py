@@ -105,7 +105,7 @@ def test_the_summary_the_text_report_and_the_page_say_what_was_run(study):
     assert "\n".join(["Generator: /weights/tiny (float32)", *lines]) in study.report_file("on", "report.txt")
     assert study.dar("report", "off", "on", "--out", study.folder / "page.html").status == 0
     page = (study.folder / "page.html").read_text("utf-8")
-    assert all(f">{line}<" in page for line in ["Generator: tiny (float32)", "DAR: off", *lines])
+    assert all(f">{line}<" in page for line in ["Generator: tiny (float32)", "DAR: off", *lines[:-1], "steps=4"])
 
 
 def test_pictures_from_elsewhere_say_nothing_of_their_making(study):

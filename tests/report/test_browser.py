@@ -77,14 +77,14 @@ def view(page):
 def test_a_case_shows_pictures_heat_and_checkpoints_with_text_as_text(bench, judged, out, visit):
     edit(bench.case_file, "generation_prompt:", f"generation_prompt: {json.dumps(MARKUP)}\nold:")
     add_trace(bench.generations / OTHER / OBJECT / "case_0001.png")
-    write_report(bench.suite, ["demo", OTHER], out, note=MARKUP, checks={"demo": {(OBJECT, "case_0001"): MARKUP}})
+    write_report(bench.suite, ["demo", OTHER], out, note=MARKUP)
     page = visit(out.as_uri())
     assert page.title() == f"MICON-Bench: demo, {OTHER}"
     assert texts(page, ".difference td")[0] == "+6.00[+0.00, +12.00]†"
     assert texts(page, ".bars b") == ["Object", "Story", "Average"]
     first, second, unjudged = (page.locator(".card").nth(number) for number in range(3))
-    places = [(page, ".note"), (first, ".prompt"), (first, ".check"), (first, ".rationale"), (page, ".problem")]
-    assert [texts(*place)[-1] for place in places] == [MARKUP] * 5
+    places = [(page, ".note"), (first, ".prompt"), (first, ".rationale"), (page, ".problem")]
+    assert [texts(*place)[-1] for place in places] == [MARKUP] * 4
     assert texts(first, ".goal") == [f"Goal: {bench.suite.read_cases()[0][0].goal.strip()}"]
     assert texts(first, ".references figcaption") == ["image 1", "image 2"]
     assert [first.locator(part).count() for part in (".picture img", ".heat canvas", ".heat .key")] == [2, 6, 3]

@@ -30,7 +30,7 @@ def test_broken_files_are_named_without_their_folders_and_the_rest_is_shown(benc
     first, second, *rest = details(out)
     assert first["references"][0]["error"] == "case_0001_RA.png: no such file."
     assert first["runs"][0]["picture"] == {"error": "case_0001.png: the file is empty."}
-    assert "has 1 references, but 3" in second["runs"][0]["heat"]
+    assert "side by side" in second["runs"][0]["heat"]
     assert rest[-1]["runs"][0]["heat"].startswith(f"outputs/generations/demo/{STORY}/case_0001{TRACE_SUFFIX}: cannot")
     assert len(rest) == 9
     assert "case_0002.yaml: not valid YAML" in out.read_text("utf-8") and tmp_path.name not in out.read_text("utf-8")
@@ -106,6 +106,17 @@ def test_a_version_1_trace_shows_what_it_has_and_does_not_call_its_mass_a_share(
     mass = records[(records["branch"] == 0) & (records["image"] == 0)]["mass_before"].mean()
     assert [view["title"] for view in heat["views"]] == ["Before", "Weights"]
     assert (heat["shares"]["title"], heat["shares"]["rows"][0][:2]) == ("Mass", ["image 1", f"{100 * mass:.1f} %"])
+
+
+def test_a_cases_own_goal_strengths_and_masks_are_shown_as_steering_reads_them(study, out):
+    Image.new("L", (8, 8), 1).save(study.folder / "labels.png")
+    study.file.write_text("prompt,ref1,strength1,mask1,Goal\nA cat,a.png,2,labels.png,Whiskers\nA dog,a.png\n")
+    study.add_run("on", [1, 1])
+    study.add_run("on", [1], steering={"strength": [2.0]})
+    write_report(study.suite, ["on"], out)
+    first = details(out)[0]
+    assert (first["goal"], first["strength"], decoded(first["masks"][0]["src"]).min()) == ("Whiskers", [2], 255)
+    assert ">Steering: strength=by case<" in out.read_text("utf-8")
 
 
 def test_the_page_says_what_was_run_but_not_where_the_model_lies(study, out):
