@@ -11,7 +11,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dar.models import attention
 from dar.models.attention import attend, kernels_used
-from tests.support import ROOT
 
 
 def tensors(queries=37, keys=53, dim=16, **placement):
@@ -70,9 +69,9 @@ def test_the_kernel_that_ran_is_named():
 
 
 def test_naming_the_kernel_prints_nothing():
-    code = "from dar.models.attention import kernels_used\nwith kernels_used(): pass"
+    code = f"import runpy\nwith runpy.run_path({attention.__file__!r})['kernels_used'](): pass"  # Without diffusers.
     fresh = {name: value for name, value in os.environ.items() if name != "KINETO_LOG_LEVEL"}
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=fresh, stderr=subprocess.STDOUT) == b""
+    assert subprocess.check_output([sys.executable, "-c", code], env=fresh, stderr=subprocess.STDOUT) == b""
 
 
 @pytest.mark.gpu
