@@ -33,7 +33,7 @@ _UPSTREAM_OFF = "upstream, DAR off"
 
 
 def build(
-    model: str, options: argparse.Namespace, size: int, references: int, layers: int | None
+    model: str, options: argparse.Namespace, size: int, references: int, layers: int | None = None
 ) -> dict[str, Workload]:
     gc.collect()  # The last model's weights are in reference cycles.
     checkout = os.environ.get(f"DAR_{model.upper()}_SRC")
@@ -121,7 +121,7 @@ def measure(model: str, options: argparse.Namespace, ceiling: float, size: int, 
 
 
 def count_step(model: str, options: argparse.Namespace) -> list[Row]:
-    workloads = build(model, options, options.size or 1024, options.references, None)
+    workloads = build(model, options, options.size or 1024, options.references)
     variants = variants_of(workloads)
     each(variants, lambda run: run())  # What is done once for a picture is not part of a step.
     weights = sum(tensor.nbytes for tensor in workloads["built-in"].model.parameters())
@@ -142,7 +142,7 @@ def count_step(model: str, options: argparse.Namespace) -> list[Row]:
 
 def count_caches(model: str, options: argparse.Namespace) -> list[Row]:
     """With DAR on. What TeaCache skips depends on values, which the meta device lacks."""
-    workload = build(model, options, options.size or 1024, options.references, None)["built-in"]
+    workload = build(model, options, options.size or 1024, options.references)["built-in"]
     settings = {name: given for name, given in ACCELERATORS[model].items() if name != "TeaCache"}
     with dar.apply(workload.model):
         counts = {name: count(partial(workload.denoise, **given)) for name, given in settings.items()}

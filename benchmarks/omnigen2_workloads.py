@@ -11,7 +11,7 @@ from torch import Tensor
 import dar
 from benchmarks.harness import Workload
 from benchmarks.weights import fill_randomly
-from dar.layout import Step, spans_from_grids
+from dar.layout import Pass, Step, spans_from_grids
 from dar.models.omnigen2.conditioning import OmniGen2Conditioning
 from dar.models.omnigen2.layers import position_ids, rotations
 from dar.models.omnigen2.model import OmniGen2Transformer
@@ -120,10 +120,10 @@ def _one_layer(
     def layer(model: Any, *arguments: Tensor) -> Tensor:
         """Outside its model, a layer needs its patch told the layout."""
         if patch := patch_on(model):
-            patch.begin(dar.Layout(target, spans), _TIME)
+            patch.begin([Pass(dar.Layout(target, spans), _TIME)])
         output = model.layers[0](tokens, *arguments)
         if patch:
-            patch.end()
+            patch.end(completed=True)
         return output
 
     activated = torch.nn.functional.silu(time)

@@ -1,13 +1,14 @@
 """That the benchmarks run and count correctly. No timing is asserted."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks import bagel_workloads, checkpoints, harness, kernel, model, omnigen2_workloads, rehearsal
+from benchmarks import bagel_workloads, checkpoints, harness, kernel, model, omnigen2_workloads, picture, rehearsal
 from benchmarks.counting import count
 from tests.support import DATA, pixels, run_dar
 
@@ -24,7 +25,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setattr(bagel_workloads, "_QUARTER", bagel_workloads._QUARTER | small)
 
     def rows(main, name, *arguments):
-        main([*arguments, "--device=cpu", "--dtype=float32", "--size=64", "--rounds=2", f"--out={tmp_path}"])
+        main(["--device=cpu", "--dtype=float32", "--size=64", "--rounds=2", f"--out={tmp_path}", *arguments])
         return json.loads((tmp_path / f"{name}.json").read_text())["rows"]
 
     return rows
@@ -48,6 +49,21 @@ def test_a_profile_names_the_stages_of_dar(run, level, tmp_path):
     assert {row["model"] for row in rows if row.get("% in DAR")} == {"omnigen2", "bagel"}
     profile = (tmp_path / f"omnigen2-{level}-built-in-on.json").read_text()
     assert all(f"dar.{stage}" in profile for stage in ("rebalance", "score", "weigh", "scale"))
+
+
+def test_the_picture_benchmark_gives_each_accelerator_its_distance_from_the_exact_picture(run):
+    rows = run(picture.main, "picture", f"--model={DATA / 'omnigen2' / 'checkpoint'}", "--steps=9", "--rounds=1")
+    distances = {row["setting"]: row["levels from exact"] for row in rows if row["code"] == "built in"}
+    assert distances.pop("exact") == 0
+    assert list(distances) == ["TaylorSeer", "TaylorSeer, reference_refresh=3"]
+    assert len(set(distances.values())) == 2 and all(0 < distance < 5 for distance in distances.values())
+
+
+def test_the_count_of_caches_finds_taylorseers_share_of_the_work(run, monkeypatch):
+    monkeypatch.setattr(model, "build", partial(model.build, layers=1))
+    rows = {row["setting"]: row for row in run(model.main, "caches", "caches", "--only=bagel", "--references=1")}
+    assert rows["TaylorSeer"]["% of exact"] == pytest.approx(100 * 19 / 49, abs=0.1)
+    assert rows["TaylorSeer"]["GB above exact"] > 0
 
 
 def test_counts_of_a_known_computation():

@@ -4,7 +4,6 @@ The oracle runs the stock model and lists or drops keys at PyTorch's own attenti
 """
 
 import os
-import sys
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from PIL import Image
 from torch.nn import functional as F
 
 import dar
-from benchmarks import bagel_shims
+from benchmarks import bagel_shims, omnigen2_shims
 from dar.models.adapters import adapter_for
 from tests.models.bagel import golden as bagel
 from tests.models.omnigen2 import golden as omnigen2
@@ -135,7 +134,7 @@ def open_rig(name):
         if not name.endswith("flash"):
             yield rig
             return
-        with _flash_processors(model):  # Its attention goes row by row, without the padding.
+        with omnigen2_shims.flash_processors(model.layers):  # Its attention goes row by row, without the padding.
             rig.rows = {row[0][1]: [row] for row in next(iter(rig.rows.values()))}
             yield rig
 
@@ -179,26 +178,6 @@ def _omnigen2(model, **more):
     more |= {"ref_image_hidden_states": [[one[row] for one in references] for row in (0, 1)]}
     rows = [((n + 36, n + 71), [Tokens(0, n, GRIDS[0]), Tokens(1, n + 24, GRIDS[1])]) for n in (9, 5)]
     return Rig(model, torch.no_grad()(lambda: model(target, torch.full((2,), 0.3), text, **more)), {80: rows})
-
-
-@contextmanager
-def _flash_processors(model):
-    """With exact attention in place of flash-attn's functions."""
-    module = sys.modules[type(model.layers[0].attn.processor).__module__]
-    for block in model.layers:
-        block.attn.set_processor(object.__new__(module.OmniGen2AttnProcessorFlash2Varlen))
-
-    def pad_input(packed, rows, batch, length):
-        return packed.new_zeros(batch * length, *packed.shape[1:]).index_copy(0, rows, packed).unflatten(0, (batch, -1))
-
-    with mock.patch.multiple(
-        module,
-        create=True,
-        flash_attn_varlen_func=lambda *args, dropout_p, **kwargs: bagel_shims.packed_attention(*args, **kwargs),
-        index_first_axis=lambda tensor, rows: tensor[rows],
-        pad_input=pad_input,
-    ):
-        yield
 
 
 def _bagel(pipe):
