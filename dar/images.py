@@ -83,7 +83,7 @@ def picture_bytes(path: Path, *, as_png: bool = False) -> tuple[bytes, str]:
         orientation, conversion = _orientation(image), _conversion(image)
         plain = image.mode == "RGB" and orientation == 1 and not conversion and "transparency" not in image.info
         if plain and image.format in (("PNG",) if as_png else ("PNG", "JPEG")) and _any_server_reads(image):
-            return path.read_bytes(), Image.MIME[image.format]
+            return path.read_bytes(), Image.MIME[str(image.format)]
         buffer = io.BytesIO()
         _as_shown(image, orientation, conversion).save(buffer, "PNG")
         return buffer.getvalue(), "image/png"
