@@ -2,7 +2,9 @@
 
 import _thread
 import asyncio
+import signal
 import threading
+from functools import partial
 
 import pytest
 
@@ -42,7 +44,11 @@ def test_a_sweep_is_judged_inside_a_running_event_loop(study):
     assert rows == dar.scores("grid", cases=study.file)
 
 
-def test_an_interrupt_stops_the_requests_and_keeps_the_replies(study):
+def test_an_interrupt_stops_the_requests_and_keeps_the_replies(study, request):
+    # A test run that was started in the background ignores SIGINT.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
+
     def script(request):
         if len(study.judge.requests) == 2:
             _thread.interrupt_main()
