@@ -1,7 +1,7 @@
 """A whole picture, 50 steps with two references: each accelerator with DAR on, against upstream's TaylorSeer without.
 
-python -m benchmarks.picture                    # on a GPU real size, 1024 px; on a CPU a quarter of the heads, 256 px
-python -m benchmarks.picture --compile --fp8    # also rows with --compile, and with --quantize fp8-matmul as well
+python -m benchmarks.picture              # on a GPU real size, 1024 px; on a CPU a quarter of the heads, 256 px
+python -m benchmarks.picture --compile    # also rows with --compile
 
 Upstream's code takes part when DAR_OMNIGEN2_SRC or DAR_BAGEL_SRC names a checkout. Weights are random unless --model
 names a checkpoint; at the real size they take 30 GB of disk for a moment.
@@ -71,8 +71,6 @@ def load_runtimes(model: str, folder: Any, options: argparse.Namespace) -> dict[
     wanted: dict[str, dict[str, Any]] = {"built in": {}}
     if options.compile:
         wanted["compiled"] = {"compile": True}
-    if options.fp8:
-        wanted["compiled, fp8" if options.compile else "fp8"] = {"compile": options.compile, "quantize": "fp8-matmul"}
     runtimes: dict[str, Runtime] = {}
     weights: dict[str, torch.Tensor] = {}
     for name, flags in wanted.items():
@@ -186,7 +184,6 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--model", help="a checkpoint's folder or hub id, for real weights")
     parser.add_argument("--all", action="store_true", help="also OmniGen2's other accelerators, timed once")
     parser.add_argument("--compile", action="store_true", help="also time the compiled blocks")
-    parser.add_argument("--fp8", action="store_true", help="also time fp8 matrix products")
     parser.add_argument("--steps", type=int, help="in place of 50, for a quick look")
     parser.add_argument("--scratch", type=Path, help="where to write the random weights; default: the temporary folder")
     options = parser.parse_args(arguments)

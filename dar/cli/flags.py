@@ -29,7 +29,7 @@ def _load_options(
     device: Annotated[str | None, flag("cpu, cuda, cuda:1, mps, or balanced to spread over all GPUs.")] = None,
     dtype: Annotated[str | None, flag("Default: bfloat16 on a GPU that has it, else float32.")] = None,
     offload: Annotated[str | None, flag("model or group: keep weights on the CPU until they are needed.")] = None,
-    quantize: Annotated[str | None, flag("int8 or fp8 weights; fp8-matmul also multiplies in fp8.")] = None,
+    quantize: Annotated[str | None, flag("int8 or fp8 weights, through torchao.")] = None,
     attention: Annotated[str | None, flag("One of diffusers' attention backends, such as flash or sage.")] = None,
     compile_blocks: Annotated[bool, flag("Compile the transformer's blocks.", "--compile")] = False,
     upstream: Annotated[Path | None, flag("Run the code in this checkout of OmniGen2 or BAGEL.")] = None,

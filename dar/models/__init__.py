@@ -31,8 +31,7 @@ def load(
         device: By default a GPU if there is one. "balanced" spreads the transformer over all GPUs.
         dtype: By default bfloat16 on a GPU that has it, else float32.
         offload: "model" keeps one component on the device at a time, "group" one layer.
-        quantize: "int8" or "fp8" weights in the transformer's blocks, through torchao. "fp8-matmul" also multiplies
-            in fp8, on a GPU that can.
+        quantize: "int8" or "fp8" weights in the transformer's blocks, through torchao.
     """
     from dar.models.adapters import BuiltInAdapter, adapter_for
     from dar.models.digest import digest_in_memory

@@ -10,13 +10,11 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from dar.errors import InputError, UnsupportedError
-from dar.models.fp8 import require_fp8, to_fp8
 from dar.models.weights import Weights
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 OFFLOADS = ("model", "group")
-_FP8_MATMUL = "fp8-matmul"
-QUANTIZATIONS = ("int8", "fp8", _FP8_MATMUL)
+QUANTIZATIONS = ("int8", "fp8")
 _ALL_GPUS = "balanced"
 # Left free on each card of a device map, for activations, caches and the VAE's decoder.
 _HEADROOM_BYTES = 4 * 2**30
@@ -43,13 +41,10 @@ class Placement:
         spread = device == _ALL_GPUS
         if spread and offload:
             raise InputError(f"Choose device={_ALL_GPUS} or offload, not both.")
-        target = _device("cuda:0" if spread else device)
-        dtype = _dtype(dtype, target)
-        if quantize == _FP8_MATMUL:
-            require_fp8(target, dtype)
-        elif quantize:
+        if quantize:
             _quantization(quantize)
-        return cls(target, dtype, offload, quantize, spread)
+        target = _device("cuda:0" if spread else device)
+        return cls(target, _dtype(dtype, target), offload, quantize, spread)
 
     def fill(self, module: nn.Module, weights: Weights, name: str, dtype: torch.dtype | None = None) -> None:
         """Reads the weights of the empty component `name`. Each is converted, quantised and put where it stays before
@@ -95,12 +90,9 @@ class Placement:
             _offload_groups(pipeline, self.device)
 
     def _quantise(self, linear: nn.Module) -> None:
-        if self.quantize == _FP8_MATMUL:
-            to_fp8(linear)
-        else:
-            from torchao.quantization import quantize_
+        from torchao.quantization import quantize_
 
-            quantize_(linear, _quantization(self.quantize))
+        quantize_(linear, _quantization(self.quantize))
 
     def _device_map(self, transformer: Any) -> dict[str, int | str]:
         """Shares out the blocks in proportion to the GPUs' free memory; those that do not fit wait on the CPU.
